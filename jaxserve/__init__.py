@@ -1,0 +1,49 @@
+"""LLM inference in JAX. Same request, same tokens.
+
+Names are imported on first use, so that a program that only calls a server never loads JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxserve.api.grpc.client import AsyncClient, Client
+    from jaxserve.engine.llm import LLM, AsyncLLM
+    from jaxserve.protocol import JaxserveError, SamplingParams
+    from jaxserve.protocol.outputs import CompletionOutput, RequestOutput
+    from sharding import simulate_devices
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "AsyncLLM",
+    "Client",
+    "CompletionOutput",
+    "JaxserveError",
+    "RequestOutput",
+    "SamplingParams",
+    "simulate_devices",
+]
+
+_HOMES = {
+    "LLM": "jaxserve.engine.llm",
+    "AsyncClient": "jaxserve.api.grpc.client",
+    "AsyncLLM": "jaxserve.engine.llm",
+    "Client": "jaxserve.api.grpc.client",
+    "CompletionOutput": "jaxserve.protocol.outputs",
+    "JaxserveError": "jaxserve.protocol",
+    "RequestOutput": "jaxserve.protocol.outputs",
+    "SamplingParams": "jaxserve.protocol",
+    "simulate_devices": "sharding",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,101 @@
+"""The engine's settings, defined once: each is an `LLM` keyword, a flag, a YAML key and a line of the reference."""
+
+import difflib
+import math
+import numbers
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from jaxserve.protocol import ConfigError
+
+
+def setting(
+    default: Any, kind: type, help: str, *, choices: tuple[Any, ...] = (), low: float = 1, high: float = math.inf
+) -> Any:
+    """A dataclass field with what a flag needs. `low` and `high` bound a number. A default of None means automatic."""
+    return field(default=default, metadata={"kind": kind, "help": help, "choices": choices, "low": low, "high": high})
+
+
+def check_settings(config: Any) -> None:
+    """Refuses a dataclass of `setting`s that holds a value of the wrong type or range."""
+    for spec in fields(config):
+        value, meta = getattr(config, spec.name), spec.metadata
+        if not meta or (value is None and spec.default is None):
+            continue
+        kind = {int: numbers.Integral, float: numbers.Real}.get(meta["kind"], meta["kind"])
+        if meta["choices"]:
+            expected, valid = f"one of {', '.join(map(str, meta['choices']))}", value in meta["choices"]
+        elif meta["kind"] in (int, float):
+            noun = "an integer" if meta["kind"] is int else "a number"
+            bounds = (
+                f"from {meta['low']} to {meta['high']}" if meta["high"] < math.inf else f"of at least {meta['low']}"
+            )
+            expected = f"{noun} {bounds}"
+            valid = isinstance(value, kind) and not isinstance(value, bool) and meta["low"] <= value <= meta["high"]
+        else:
+            expected = "true or false" if kind is bool else "a string"
+            valid = isinstance(value, kind) or (spec.name == "mesh" and hasattr(value, "devices"))
+        if not valid:
+            raise ConfigError(f"{spec.name} must be {expected}, got {value!r}")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    revision: str | None = setting(None, str, "Branch, tag or commit of a hub model.")
+    served_model_name: str | None = setting(None, str, "The model's name in replies and metrics. Default: MODEL.")
+    chat_template: str | None = setting(None, str, "A Jinja chat template, or a file with one, to replace the model's.")
+    load_format: str = setting(
+        "auto", str, "`dummy` makes random weights from the config alone.", choices=("auto", "safetensors", "dummy")
+    )
+    dtype: str = setting(
+        "auto",
+        str,
+        "Type of the weights and the KV cache. `auto` keeps a 16-bit checkpoint's and gives a float32 one bfloat16.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+    mesh: Any = setting(None, str, "Device mesh, such as `tensor=4`. In Python, also a `jax.sharding.Mesh`.")
+    tensor_parallel_size: int | None = setting(None, int, "Short for `--mesh tensor=N`.")
+    kernels: str = setting(
+        "auto", str, "Kernel back end. `auto` picks by device.", choices=("auto", "cpu", "triton", "reference")
+    )
+    determinism: str = setting(
+        "exact", str, "`fast` gives up same request, same tokens for the fastest kernels.", choices=("exact", "fast")
+    )
+    max_model_len: int | None = setting(
+        None, int, "Most tokens in a prompt and its output. Default: the model's, or what the KV cache holds.", low=2
+    )
+    max_num_seqs: int | None = setting(None, int, "Most sequences running at once. Default: 64 on a CPU, else 512.")
+    max_num_batched_tokens: int | None = setting(None, int, "Most tokens in a step. Default: 512 on a CPU, else 8192.")
+    max_queued_tokens: int = setting(
+        8_000_000, int, "Most prompt tokens and reply entries of unfinished requests. More are told to retry."
+    )
+    page_size: int | None = setting(
+        None, int, "Tokens in a KV cache page. Default: what suits the kernels.", choices=(16, 32, 64, 128, 256)
+    )
+    num_pages: int | None = setting(None, int, "Pages in the KV cache. Default: from the free memory.")
+    gpu_memory_utilization: float = setting(
+        0.9, float, "Share of an accelerator's memory for weights, KV cache and the largest step.", low=0.01, high=1
+    )
+    enable_prefix_caching: bool = setting(True, bool, "Reuse the KV cache of prompts that start alike.")
+    max_decode_steps: int = setting(16, int, "Most decode steps in one call to the device.", high=256)
+    step_timeout: float = setting(300.0, float, "Seconds after which a step counts as hung.", low=0.01)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike) or not os.fspath(self.model):
+            raise ConfigError(f"model must be a hub id or a folder, got {self.model!r}")
+        object.__setattr__(self, "model", os.fspath(self.model))
+        check_settings(self)
+        if self.mesh is not None and self.tensor_parallel_size is not None:
+            raise ConfigError("mesh and tensor_parallel_size both set the mesh; give one of them")
+
+    @classmethod
+    def from_keywords(cls, model: str | os.PathLike[str], **settings: Any) -> "EngineConfig":
+        """Like the constructor, but a misspelt setting is refused with the nearest name."""
+        known = [spec.name for spec in fields(cls)]
+        for name in settings.keys() - set(known):
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else f"the settings are {', '.join(known[1:])}"
+            raise ConfigError(f"unknown setting {name!r}; {hint}")
+        return cls(model, **settings)  # type: ignore[arg-type]

@@ -1,0 +1,82 @@
+"""The one interface: the engine and the gRPC client each are a `Backend`, and every API uses one."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from jaxserve.protocol.events import Event
+from jaxserve.protocol.request import Request
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages in OpenAI's form, to be rendered by the model's chat template."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    model: str  # the served name
+    fingerprint: str  # equal fingerprints give equal tokens for equal requests
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    dtype: str
+    kernels: str
+    determinism: str
+    mesh: str
+    device: str
+    page_size: int
+    num_pages: int
+    max_num_seqs: int
+    prefix_caching: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """A snapshot of one engine. The counts from `prompt_tokens` on only grow."""
+
+    running: int = 0  # requests
+    waiting: int = 0
+    kv_cache_usage: float = 0.0  # the share of pages that running requests hold
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0  # tokens
+    prefix_cache_hits: int = 0
+    preemptions: int = 0
+    steps: int = 0
+
+
+class Backend(Protocol):
+    """Its methods can be called from any event loop, and never block it. They raise only `JaxserveError`s."""
+
+    async def info(self) -> ModelInfo: ...
+
+    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
+        """A chat gets the special tokens that its template writes and no others."""
+        ...
+
+    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str: ...
+
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Yields events until every sample has finished. A refusal comes before the first; closing it cancels."""
+        ...
+
+
+class LocalBackend(Backend, Protocol):
+    """A `Backend` in this process, which a server can also watch and shut down."""
+
+    def stats(self) -> Stats: ...
+
+    def failure(self) -> str | None:
+        """Why the engine can serve no more, if it has died or a step has hung. Cheap enough to poll."""
+        ...
+
+    def close(self) -> None:
+        """Fails unfinished requests with `Unavailable` and frees the device's memory. Safe to call twice."""
+        ...

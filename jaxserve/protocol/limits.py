@@ -1,0 +1,13 @@
+"""Limits on one request. They size the device's buffers and bound the work that a caller can ask for."""
+
+MAX_SAMPLES = 128
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS_ENTRIES = 1024
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_CHARS = 1024
+MAX_STOP_TOKEN_IDS = 64
+MAX_NAME_CHARS = 256  # request ids, cache salts and model names
+MAX_PROMPT_CHARS = 8 * 2**20  # a text prompt, or all the text of a chat
+MAX_MESSAGES = 10_000
+MAX_NESTING = 32  # levels of lists and objects in a chat
+MAX_REPLY_ENTRIES = 1_000_000  # tokens and log-probabilities in one reply; so many fit one gRPC message

@@ -1,0 +1,42 @@
+"""A back end is one implementation of every op, with the layouts that they share."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+BACKENDS = ("reference", "cpu", "triton")
+
+
+class Unavailable(RuntimeError):
+    """A back end cannot run here. The message says why, and what to install."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernels:
+    """One back end's ops. Each has the signature of the function of the same name in its folder's `reference.py`."""
+
+    name: str
+    numerics: str  # all else about this back end that can change a bit: instruction set, compiler version, mode
+    pack: Callable[..., np.ndarray]
+    matmul: Callable[..., Array]
+    take_rows: Callable[..., Array]
+    rms_norm: Callable[..., tuple[Array, Array]]
+    rotate_and_store: Callable[..., tuple[Array, Array]]
+    plan_attention: Callable[..., Any]
+    attention: Callable[..., Array]
+    sample: Callable[..., tuple[Array, Array]]
+    logsumexp: Callable[..., Array]
+    allocate: Callable[[tuple[int, ...], np.dtype], Array]  # under jit: an array whose contents are unspecified
+    activation_dtype: Callable[[np.dtype], np.dtype]  # what the ops take and return, given the weights' dtype
+    page_size: int = 16  # the page size that the ops are tuned for; any power of two from 16 to 256 works
+
+
+def load(name: str, *, exact: bool = True) -> Kernels:
+    """Returns a back end, or raises `Unavailable`. Without `exact` it may trade batch invariance for speed."""
+    if name not in BACKENDS:
+        raise ValueError(f"unknown kernels {name!r}; choose from {', '.join(BACKENDS)}")
+    return importlib.import_module(f"pallas_kernels.backends.{name}").load(exact=exact)

@@ -1,0 +1,31 @@
+"""The plain JAX back end, which runs on every device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.attention import reference as attention
+from pallas_kernels.backends import Kernels
+from pallas_kernels.matmul import reference as matmul
+from pallas_kernels.norm import reference as norm
+from pallas_kernels.rotary import reference as rotary
+from pallas_kernels.sampling import reference as sampling
+
+
+def load(*, exact: bool = True) -> Kernels:
+    return Kernels(
+        name="reference",
+        numerics="xla",
+        pack=matmul.pack,
+        matmul=matmul.matmul,
+        take_rows=matmul.take_rows,
+        rms_norm=norm.rms_norm,
+        rotate_and_store=rotary.rotate_and_store,
+        plan_attention=attention.plan_attention,
+        attention=attention.attention,
+        sample=sampling.sample,
+        logsumexp=sampling.logsumexp,
+        allocate=jnp.zeros,
+        # XLA's 16-bit arithmetic on a CPU is many times slower than its float32.
+        activation_dtype=lambda weights: np.dtype(np.float32) if jax.default_backend() == "cpu" else weights,
+    )

@@ -1,0 +1,1 @@
+"""Batch-invariant matrix products over packed weights."""

@@ -1,0 +1,62 @@
+"""The matmul signatures, in plain JAX.
+
+A back end owns the layout of its packed weights, with one rule: a stack of them is `[layers, outputs, inputs, ...]`,
+where axis 1 grows with the output features and axis 2 with the input features. Shards packed one by one can
+therefore be concatenated into one sharded array.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.tiles import map_row_tiles
+
+ROW_TILE = 16
+
+
+def pack(weight: np.ndarray, *, gated: bool = False) -> np.ndarray:
+    """Lays out one `[outputs, inputs]` matrix on the host, keeping its dtype.
+
+    With `gated`, the first half of the rows is the gate and the second half is what it multiplies.
+    """
+    return weight
+
+
+def matmul(
+    x: Array,  # [tokens, inputs]
+    weights: Array,  # [layers, ...packed]
+    layer: Array | int,
+    rows: Array | int,
+    *,
+    features: int,
+    bias: Array | None = None,  # float32 [layers, features]
+    gated: bool = False,
+    out_dtype: DTypeLike | None = None,
+) -> Array:  # [tokens, features]
+    """`x @ weights[layer].T + bias[layer]`, summed in float32 and rounded once to `out_dtype` (default: `x`'s).
+
+    With `gated` the result is `silu(x @ gate.T) * (x @ up.T)`, `features` is the width of one half, and there is no bias.
+    """
+    weight = weights[layer].astype(x.dtype)
+
+    def product(tile: Array) -> Array:
+        out = jnp.einsum("tk,nk->tn", tile, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+        if gated:
+            out = jax.nn.silu(out[:, :features]) * out[:, features:]
+        elif bias is not None:
+            out = out + bias[layer]
+        return out.astype(out_dtype or x.dtype)
+
+    return map_row_tiles(product, (x,), rows, ROW_TILE)
+
+
+def take_rows(
+    weights: Array,  # [1, ...packed]
+    ids: Array,  # int32 [tokens], each a row of the matrix
+    *,
+    features: int,
+) -> Array:  # [tokens, features], in the weights' dtype
+    """Rows of a packed matrix with `features` inputs, so that a tied embedding and head are stored once."""
+    return weights[0, ids]

@@ -1,0 +1,31 @@
+"""The RMSNorm signature, in plain JAX."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.tiles import map_row_tiles
+
+ROW_TILE = 16
+
+
+def normalize(x: Array, weight: Array, eps: float) -> Array:
+    """RMSNorm of float32 `x` over its last axis."""
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * weight
+
+
+def rms_norm(
+    x: Array,  # [tokens, hidden]
+    residual: Array,  # like x
+    weights: Array,  # float32 [layers, hidden]
+    layer: Array | int,
+    rows: Array | int,
+    *,
+    eps: float,
+) -> tuple[Array, Array]:  # both like x
+    """Returns the norm of `x + residual`, and that sum. The sum is rounded to `x`'s dtype; the norm is in float32."""
+
+    def add_and_normalize(x: Array, residual: Array) -> tuple[Array, Array]:
+        total = (x.astype(jnp.float32) + residual.astype(jnp.float32)).astype(x.dtype)
+        return normalize(total.astype(jnp.float32), weights[layer], eps).astype(x.dtype), total
+
+    return map_row_tiles(add_and_normalize, (x, residual), rows, ROW_TILE)

@@ -1,0 +1,1 @@
+"""Rotary embedding fused with the write to the paged cache."""

@@ -1,0 +1,1 @@
+"""Keyed sampling and the softmax normalizer, without a sort."""
