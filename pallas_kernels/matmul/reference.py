@@ -37,7 +37,7 @@ def matmul(
 ) -> Array:  # [tokens, features]
     """`x @ weights[layer].T + bias[layer]`, summed in float32 and rounded once to `out_dtype` (default: `x`'s).
 
-    With `gated` the result is `silu(x @ gate.T) * (x @ up.T)`, `features` is the width of one half, and there is no bias.
+    With `gated` the result is `silu(x @ gate.T) * (x @ up.T)`, with no bias; `features` is the width of one half.
     """
     weight = weights[layer].astype(x.dtype)
 

@@ -37,7 +37,8 @@ def rotate_and_store(
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
     def split_and_rotate(qkv: Array, rotation: Array) -> tuple[Array, Array]:
-        q, k, v = jnp.split(qkv.reshape(len(qkv), -1, head_dim), [-2 * kv_heads, -kv_heads], axis=1)
+        x = qkv.reshape(len(qkv), -1, head_dim)
+        q, k, v = x[:, : -2 * kv_heads], x[:, -2 * kv_heads : -kv_heads], x[:, -kv_heads:]
         kv = jnp.stack([rotate(k, rotation, 1).astype(cache.dtype), v.astype(cache.dtype)], axis=2)
         return rotate(q, rotation, 0).astype(qkv.dtype), kv
 
