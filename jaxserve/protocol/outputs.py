@@ -1,0 +1,73 @@
+"""A request's result, under vLLM's names, made by folding its `Event`s."""
+
+from dataclasses import dataclass, field, replace
+
+from jaxserve.protocol.events import Event, FinishReason, TokenLogprobs
+from jaxserve.protocol.request import Request
+
+
+@dataclass
+class CompletionOutput:
+    """One sample."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None  # the sum over `token_ids`; None unless `logprobs` was asked for
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # the stop string or stop token id that ended it; None for EOS
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    """A prompt and its samples. `==` leaves out the two fields that differ between runs of one seeded request."""
+
+    request_id: str = field(compare=False)
+    prompt: str | None  # None if it was given as token ids or as messages
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[TokenLogprobs | None] | None = None  # entry 0 is None
+    num_cached_tokens: int = field(default=0, compare=False)
+    seed: int = 0
+    fingerprint: str = ""
+
+    @property
+    def finished(self) -> bool:
+        return all(sample.finished() for sample in self.outputs)
+
+
+def empty_output(request: Request, prompt: str | None = None) -> RequestOutput:
+    """The result before the first event."""
+    samples = [CompletionOutput(index) for index in range(request.sampling.n)]
+    if request.sampling.logprobs is not None:
+        samples = [replace(sample, token_ids=[], logprobs=[], cumulative_logprob=0.0) for sample in samples]
+    return RequestOutput(request.request_id, prompt, list(request.prompt_token_ids), samples)
+
+
+def add_event(output: RequestOutput, event: Event) -> None:
+    output.seed, output.fingerprint = event.seed, event.fingerprint
+    output.num_cached_tokens = max(output.num_cached_tokens, event.num_cached_tokens)
+    if event.prompt_logprobs is not None:
+        output.prompt_logprobs = list(event.prompt_logprobs)
+    sample = output.outputs[event.index]
+    sample.text += event.text
+    sample.token_ids += event.token_ids
+    sample.finish_reason, sample.stop_reason = event.finish_reason, event.stop_reason
+    if event.logprobs and sample.logprobs is not None:
+        sample.logprobs += event.logprobs
+        # Added token by token, so that the sum does not depend on how tokens were grouped into events.
+        for token, entries in zip(event.token_ids, event.logprobs, strict=True):
+            sample.cumulative_logprob = (sample.cumulative_logprob or 0.0) + entries[token].logprob
+
+
+def snapshot(output: RequestOutput) -> RequestOutput:
+    """A copy that later events leave alone."""
+    samples = [
+        replace(sample, token_ids=sample.token_ids[:], logprobs=None if sample.logprobs is None else sample.logprobs[:])
+        for sample in output.outputs
+    ]
+    return replace(output, outputs=samples)

@@ -1,0 +1,98 @@
+"""The forms in which a caller gives prompts, and how each becomes a checked `Request`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxserve.protocol import checks, limits
+from jaxserve.protocol.backend import Backend, Chat, ModelInfo
+from jaxserve.protocol.errors import InvalidRequest
+from jaxserve.protocol.request import Request
+from jaxserve.protocol.sampling import SamplingParams
+
+Prompt = str | Mapping[str, Any] | Chat
+Messages = Sequence[Mapping[str, Any]]
+
+_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+_FORMS = 'a string, {"prompt": text} or {"prompt_token_ids": ids}'
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A request as its caller gave it: not yet tokenized or checked."""
+
+    prompt: Any
+    sampling: Any = None
+    priority: Any = 0
+    cache_salt: Any = None
+    request_id: Any = None
+    output_token_ids: Any = ()
+
+    async def prepare(self, backend: Backend, info: ModelInfo, *, stream: bool) -> tuple[Request, str | None]:
+        """The request, known to fit the model, and its prompt's text if it was given as text."""
+        given = {"prompt": self.prompt} if isinstance(self.prompt, str) else self.prompt
+        text, salt = None, self.cache_salt
+        ids: Any
+        if isinstance(given, Chat):
+            ids = await backend.tokenize(given)
+        elif isinstance(given, Mapping) and "role" in given:
+            raise InvalidRequest("the prompt is a chat message; pass a list of messages to chat()")
+        elif isinstance(given, Mapping) and given.keys() <= _KEYS and given.keys() - {"cache_salt"}:
+            salt = given.get("cache_salt", salt)
+            if "prompt" in given:
+                text = checks.text("the prompt", given["prompt"], limits.MAX_PROMPT_CHARS)
+            ids = given["prompt_token_ids"] if "prompt_token_ids" in given else await backend.tokenize(given["prompt"])
+        else:
+            checks.refuse("a prompt", _FORMS, given)
+        request = Request(
+            ids,
+            SamplingParams() if self.sampling is None else self.sampling,
+            self.output_token_ids,
+            priority=self.priority,
+            cache_salt="" if salt is None else salt,
+            stream=stream,
+        )
+        if self.request_id is not None:
+            request = replace(request, request_id=self.request_id)
+        request.check_fits(info.vocab_size, info.max_model_len)
+        return request, text
+
+
+def drafts(prompts: Any, sampling_params: Any, priority: Any, cache_salt: Any, request_id: Any = None) -> list[Draft]:
+    """One prompt or many, each with its settings. A setting is one value for all, or a list with one each."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        prompts = [prompts]
+    prompts = checks.items("prompts", prompts)
+    settings = {"sampling_params": sampling_params, "priority": priority, "cache_salt": cache_salt}
+    columns = [_one_each(name, value, len(prompts)) for name, value in settings.items()]
+    return [Draft(*row, request_id=request_id) for row in zip(prompts, *columns, strict=True)]  # type: ignore[misc]
+
+
+def chats(messages: Any, **options: Any) -> list[Chat]:
+    """One conversation or a list of them. `options` are the other fields of `Chat`."""
+    entries = checks.items("messages", messages)
+    conversations = entries if entries and isinstance(entries[0], list | tuple) else [entries]
+    return [Chat(conversation, **options) for conversation in conversations]
+
+
+def single(prompt: Any) -> Any:
+    """Where only one prompt is taken, a list can only be a conversation."""
+    if isinstance(prompt, list | tuple):
+        if not all(isinstance(message, Mapping) for message in prompt):
+            checks.refuse("the prompt", f"a list of messages, {_FORMS}", prompt)
+        return Chat(prompt)
+    return prompt
+
+
+def resumed(output_token_ids: Any) -> Sequence[Any]:
+    """One list per sample. The only sample's ids can also be given bare."""
+    entries = () if output_token_ids is None else checks.items("output_token_ids", output_token_ids)
+    return [entries] if entries and not isinstance(entries[0], Iterable) else entries
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidRequest(f"{name} has {len(value)} entries for {count} prompts; give one, or one per prompt")
+    return value
