@@ -53,10 +53,10 @@ def load_tokenizer(folder: Path, *, chat_template: str | None = None, required: 
     names = _add_tokens(encoder, folder, config, names)
     if path.name == "tokenizer.model":  # a tokenizer.json says by itself what goes around a text
         _add_bos_and_eos(encoder, config, names)
-    eos = frozenset({encoder.token_to_id(names["eos_token"])} if "eos_token" in names else ())
+    eos = encoder.token_to_id(names["eos_token"]) if "eos_token" in names else None
     template = ChatTemplate(sources, names, origin)
     try:
-        return Tokenizer(encoder, template, eos)
+        return Tokenizer(encoder, template, frozenset(() if eos is None else {eos}))
     except ValueError as error:
         raise ConfigError(f"{path} is not supported: {error}") from None
 

@@ -19,7 +19,7 @@ def read_sentencepiece(path: Path, config: dict[str, Any]) -> tuple[tokenizers.T
     try:
         processor = sentencepiece.SentencePieceProcessor()
         processor.LoadFromSerializedProto(data)
-        proto = schema.ModelProto.FromString(data)
+        proto = schema.ModelProto.FromString(data)  # type: ignore[attr-defined]
         whole = proto.HasField("normalizer_spec")  # it comes last, and a file cut between two fields still parses
     except Exception:  # the type differs between releases of both libraries
         whole = False

@@ -1,6 +1,6 @@
 """Turns one sample's tokens into text as they arrive, and finds its stop strings."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
@@ -73,7 +73,7 @@ class TextStream:
         for start, char in enumerate(text):
             if char in self._initials:
                 ending = text[start:]
-                index = bisect_left(self._stops, ending)
+                index = bisect_right(self._stops, ending)  # past an equal one, which `min_tokens` has excused
                 if index < len(self._stops) and self._stops[index].startswith(ending):
                     return start
         return len(text)

@@ -31,7 +31,7 @@ class ChatTemplate:
             ) from None
 
     def render(self, chat: Chat) -> str:
-        variables = self.tokens | template_variables(chat)
+        variables: dict[str, Any] = self.tokens | template_variables(chat)
         template = self._compiled.get("tool_use" if variables["tools"] and "tool_use" in self._compiled else "default")
         if template is None:
             raise InvalidRequest(
