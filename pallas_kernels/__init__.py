@@ -11,6 +11,6 @@ Rules that every op keeps:
 """
 
 from pallas_kernels.attention.reference import RaggedBatch
-from pallas_kernels.backends import BACKENDS, Kernels, Unavailable, load
+from pallas_kernels.backends import BACKENDS, PLATFORMS, Kernels, Unavailable, load
 
-__all__ = ["BACKENDS", "Kernels", "RaggedBatch", "Unavailable", "load"]
+__all__ = ["BACKENDS", "PLATFORMS", "Kernels", "RaggedBatch", "Unavailable", "load"]

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-BACKENDS = ("reference", "cpu", "triton")
+PLATFORMS = {"cpu": "cpu", "triton": "gpu"}  # the kind of device that each tuned back end runs on
+BACKENDS = ("reference", *PLATFORMS)
 
 
 class Unavailable(RuntimeError):

@@ -1,0 +1,133 @@
+"""One request inside the engine: its samples, their text, and the events that report them."""
+
+import hashlib
+import math
+import secrets
+from collections import abc
+from dataclasses import dataclass, field
+
+from jaxserve.protocol import Event, FinishReason, InvalidRequest, Logprob, ModelInfo, Request, TokenLogprobs
+from jaxserve.protocol.events import MIN_LOGPROB
+from jaxserve.protocol.step import NOT_FINITE, ChunkResult, Score
+from jaxserve.scheduler import Sequence
+from jaxserve.text import TextStream, Tokenizer
+
+
+@dataclass(slots=True)
+class Sample:
+    """A sample's progress, and what of it has not been reported yet."""
+
+    sequence: Sequence
+    stream: TextStream
+    reported: int = 0
+    token_ids: list[int] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+
+def is_finite(result: ChunkResult) -> bool:
+    return NOT_FINITE not in result.token_ids and not any(math.isnan(s.logprob) for s in result.prompt_scores)
+
+
+class Generation:
+    """Built in the caller's thread, and from then on touched only by the engine's."""
+
+    def __init__(self, request: Request, info: ModelInfo, tokenizer: Tokenizer) -> None:
+        self.request, self._tokenizer, self._fingerprint = request, tokenizer, info.fingerprint
+        sampling, prompt = request.sampling, request.prompt_token_ids
+        self._seed = secrets.randbits(53) if sampling.seed is None else sampling.seed  # 53 bits survive any JSON reader
+        self._eos = frozenset(() if sampling.ignore_eos else info.eos_token_ids)
+        self._stop_ids = frozenset(sampling.stop_token_ids or ())
+        self._cached_tokens: int | None = None
+        # Without the prefix cache, a private namespace still lets the request's own samples share their prompt.
+        salt = request.cache_salt.encode() if info.prefix_caching else secrets.token_bytes(16)
+        namespace = hashlib.sha256(info.fingerprint.encode() + salt).digest()
+        budget = request.token_budget(info.max_model_len)
+        self.samples = [
+            Sample(
+                Sequence(request, i, self._seed, budget, namespace, owner=self), TextStream(tokenizer, prompt, sampling)
+            )
+            for i in range(sampling.n)
+        ]
+        self._prompt_logprobs: list[TokenLogprobs | None] | None = None
+        if sampling.prompt_logprobs is not None and not any(request.output_token_ids):
+            self._prompt_logprobs, self.samples[0].sequence.unscored = [None], len(prompt) - 1
+        for sample, ids in zip(self.samples, request.output_token_ids, strict=False):
+            self._replay(sample, ids)
+
+    @property
+    def finished(self) -> bool:
+        return all(sample.finish_reason for sample in self.samples)
+
+    def already_finished(self) -> list[Event]:
+        """The closing events of samples that were resumed at their very end."""
+        return [self._event(sample) for sample in self.samples if sample.finish_reason]
+
+    def advance(self, index: int, result: ChunkResult) -> Event | None:
+        """Takes in one step's output for a sample, and returns what to tell the caller, if anything."""
+        sample = self.samples[index]
+        if self._cached_tokens is None:
+            self._cached_tokens = sample.sequence.cached_tokens
+        if self._prompt_logprobs is not None:
+            for score in result.prompt_scores:
+                token = self.request.prompt_token_ids[len(self._prompt_logprobs)]
+                self._prompt_logprobs.append(self._logprobs(token, score))
+        for place, token in enumerate(result.token_ids):
+            self._push(sample, token)
+            if result.scores:
+                sample.logprobs.append(self._logprobs(token, result.scores[place]))
+            if sample.finish_reason:
+                break
+        return self._event(sample) if sample.finish_reason or (self.request.stream and sample.token_ids) else None
+
+    def _push(self, sample: Sample, token: int) -> None:
+        sample.token_ids.append(token)
+        stops = token in self._eos or token in self._stop_ids
+        if not stops or self.request.sampling.include_stop_str_in_output:
+            sample.text.append(sample.stream.push(token))
+        if stops:
+            sample.finish_reason, sample.stop_reason = "stop", None if token in self._eos else token
+        elif sample.stream.stop_reason is not None:
+            sample.finish_reason, sample.stop_reason = "stop", sample.stream.stop_reason
+        elif sample.reported + len(sample.token_ids) == sample.sequence.budget:
+            sample.finish_reason = "length"
+        if sample.finish_reason:
+            sample.text.append(sample.stream.finish())
+
+    def _replay(self, sample: Sample, ids: abc.Sequence[int]) -> None:
+        for token in ids:
+            if sample.finish_reason:
+                raise InvalidRequest(
+                    f"output_token_ids[{sample.sequence.index}] goes on past its stop, "
+                    f"which came after {len(sample.token_ids)} tokens"
+                )
+            self._push(sample, token)
+        sample.sequence.output, sample.reported, sample.token_ids, sample.text = list(ids), len(ids), [], []
+
+    def _logprobs(self, token: int, score: Score) -> TokenLogprobs:
+        ranked = zip(score.top_ids, score.top_logprobs, range(1, len(score.top_ids) + 1), strict=True)
+        return {
+            token_id: Logprob(max(logprob, MIN_LOGPROB), rank, self._tokenizer.token_text(token_id))
+            for token_id, logprob, rank in ((token, score.logprob, score.rank), *ranked)
+        }
+
+    def _event(self, sample: Sample) -> Event:
+        prompt_logprobs = self._prompt_logprobs
+        event = Event(
+            index=sample.sequence.index,
+            offset=sample.reported,
+            token_ids=tuple(sample.token_ids),
+            text="".join(sample.text),
+            logprobs=None if self.request.sampling.logprobs is None else tuple(sample.logprobs),
+            finish_reason=sample.finish_reason,
+            stop_reason=sample.stop_reason,
+            prompt_logprobs=None if prompt_logprobs is None else tuple(prompt_logprobs),
+            num_cached_tokens=self._cached_tokens or 0,
+            seed=self._seed,
+            fingerprint=self._fingerprint,
+        )
+        sample.reported += len(sample.token_ids)
+        sample.token_ids, sample.text, sample.logprobs, self._prompt_logprobs = [], [], [], None
+        return event

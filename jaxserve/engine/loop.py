@@ -1,0 +1,178 @@
+"""The engine's thread: schedule, launch, record. The host stays a step ahead of the device."""
+
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from jaxserve.engine.generation import Generation, is_finite
+from jaxserve.protocol import Event, GenerationFailed, JaxserveError, Stats, Unavailable
+from jaxserve.runner.runner import Launched, Runner
+from jaxserve.scheduler import Scheduler, Step
+
+logger = logging.getLogger("jaxserve")
+
+STEPS_IN_FLIGHT = 2  # one on the device and one behind it; more would only delay new requests
+DECODE_SLICE = 0.03  # seconds of decoding in one launch: what a new request, and each streamed token, may wait
+NOT_FINITE_MESSAGE = (
+    "the model gave no finite logit to choose from: it produced NaN or infinity, or every token was masked. "
+    "If its dtype is float16, try bfloat16"
+)
+
+Outbox = list[tuple[Generation, Event | JaxserveError]]
+
+
+class InFlight(NamedTuple):
+    step: Step
+    launched: Launched
+    at: float
+
+
+class Loop:
+    """`submit`, `cancel`, `stats`, `failure` and `stop` are for any thread; the rest runs in its own."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        *,
+        deliver: Callable[[Outbox], None],
+        on_end: Callable[[], None],
+        step_timeout: float,
+    ) -> None:
+        self._scheduler, self._runner, self._step_timeout = scheduler, runner, step_timeout
+        self._deliver, self._on_end = deliver, on_end
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._outbox: Outbox = []
+        self._in_flight: deque[InFlight] = deque()
+        self._active: set[Generation] = set()
+        self._prompt_tokens = self._generation_tokens = self._steps = 0
+        self._decode_time, self._last_result = DECODE_SLICE, 0.0
+        self._busy_since: float | None = None
+        self._stopping, self._death = False, ""
+        self.ended = threading.Event()
+        threading.Thread(target=self._main, name="jaxserve-engine", daemon=True).start()
+
+    def submit(self, generation: Generation) -> None:
+        self._inbox.put(partial(self._add, generation))
+
+    def cancel(self, generation: Generation) -> None:
+        self._inbox.put(partial(self._drop, generation))
+
+    def stop(self) -> None:
+        self._inbox.put(partial(setattr, self, "_stopping", True))
+
+    def failure(self) -> str | None:
+        since = self._busy_since
+        if not self._death and since is not None and time.monotonic() - since > self._step_timeout:
+            return f"a step has run for more than step_timeout={self._step_timeout:g} s"
+        return self._death or None
+
+    def why_ended(self) -> Unavailable:
+        return Unavailable(self.failure() or "the engine was closed")
+
+    def stats(self) -> Stats:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        running = len({sequence.owner for sequence in list(scheduler.running)})
+        return Stats(
+            running=running,
+            waiting=max(len(self._active) - running, 0),
+            kv_cache_usage=1 - pool.available / pool.num_pages,
+            prompt_tokens=self._prompt_tokens,
+            generation_tokens=self._generation_tokens,
+            prefix_cache_queries=scheduler.cache_queries,
+            prefix_cache_hits=scheduler.cache_hits,
+            preemptions=scheduler.preemptions,
+            steps=self._steps,
+        )
+
+    def _main(self) -> None:
+        try:
+            while not self._stopping:
+                self._turn()
+        except BaseException as error:
+            self._death = f"the engine died: {type(error).__name__}: {error}"
+            logger.exception("The engine died")
+        finally:
+            self._busy_since = None
+            try:
+                self._runner.close()
+            finally:
+                self.ended.set()
+                self._on_end()
+
+    def _turn(self) -> None:
+        self._busy_since = time.monotonic()
+        while not self._inbox.empty():
+            self._inbox.get()()
+        launchable = len(self._in_flight) < STEPS_IN_FLIGHT and not self._stopping
+        if launchable and (step := self._scheduler.schedule(self._max_repeats())):
+            self._in_flight.append(InFlight(step, self._runner.launch(step.plan), time.monotonic()))
+        elif self._in_flight:
+            self._record(*self._in_flight.popleft())
+        elif not self._outbox and not self._stopping:
+            self._wait_for_work()
+        if self._outbox:
+            outbox, self._outbox = self._outbox, []
+            self._deliver(outbox)
+
+    def _wait_for_work(self) -> None:
+        assert self._scheduler.idle, "sequences wait, but none can be scheduled"
+        self._busy_since = None
+        try:
+            self._inbox.get(timeout=0.05)()  # the audit takes time, so it waits for a real pause
+        except queue.Empty:
+            self._scheduler.audit()
+            self._inbox.get()()
+
+    def _max_repeats(self) -> int:
+        limit = self._runner.max_repeats([sequence.slot for sequence in self._scheduler.running])
+        return max(1, min(limit, int(DECODE_SLICE / self._decode_time)))
+
+    def _add(self, generation: Generation) -> None:
+        self._outbox += [(generation, event) for event in generation.already_finished()]
+        for sample in generation.samples:
+            if sample.finish_reason:
+                sample.sequence.finished = True
+            else:
+                self._active.add(generation)
+                self._scheduler.add(sample.sequence)
+
+    def _drop(self, generation: Generation) -> None:
+        self._active.discard(generation)
+        for sample in generation.samples:
+            self._scheduler.finish(sample.sequence)
+
+    def _record(self, step: Step, launched: Launched, launched_at: float) -> None:
+        results = launched.result()
+        now = time.monotonic()
+        if all(len(chunk.token_ids) == 1 for chunk in step.chunks):
+            elapsed = max(now - max(launched_at, self._last_result), 1e-6) / step.repeats
+            self._decode_time += (elapsed - self._decode_time) / 2
+        self._last_result = now
+        self._steps += 1
+        self._scheduler.record(step, results)
+        for sequence, result in zip(step.sequences, results, strict=True):
+            generation: Generation = sequence.owner
+            if not is_finite(result):
+                if not sequence.finished:
+                    self._outbox.append((generation, GenerationFailed(NOT_FINITE_MESSAGE)))
+                    self._drop(generation)
+                self._scheduler.finish(sequence, poisoned=True)
+            elif not sequence.finished:
+                if sequence.index == 0 and result.token_ids and len(sequence.output) == len(result.token_ids):
+                    self._prompt_tokens += len(generation.request.prompt_token_ids)
+                if event := generation.advance(sequence.index, result):
+                    self._report(generation, event)
+
+    def _report(self, generation: Generation, event: Event) -> None:
+        self._outbox.append((generation, event))
+        self._generation_tokens += len(event.token_ids)
+        if event.finish_reason:
+            self._scheduler.finish(generation.samples[event.index].sequence)
+            if generation.finished:
+                self._active.discard(generation)

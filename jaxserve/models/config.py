@@ -1,0 +1,97 @@
+"""A model's shape, in terms that every family shares, and the reading of `config.json`."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxserve.protocol import ConfigError
+
+REQUIRED: Any = object()
+MAX_SIZE = 2**24  # of any one dimension; far above real models, and low enough to refuse before allocating
+MAX_LAYERS = 4096
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())  # given bytes, json accepts a BOM and UTF-16
+    except FileNotFoundError:
+        raise ConfigError(f"{path.parent} has no {path.name}; it is not a Hugging Face model folder") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"cannot read {path} as JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Checked access to an object of `config.json`. A null counts as missing."""
+
+    values: Mapping[str, Any]
+    prefix: str = ""
+
+    def get(self, name: str, default: Any, valid: Any, expected: str) -> Any:
+        value = self.values.get(name)
+        if value is None and default is REQUIRED:
+            raise ConfigError(f"config.json has no {self.prefix}{name}")
+        if value is not None and not valid(value):
+            raise ConfigError(f"config.json: {self.prefix}{name} must be {expected}, got {value!r:.80}")
+        return default if value is None else value
+
+    def size(self, name: str, default: Any = REQUIRED, low: int = 1, high: int = MAX_SIZE) -> int:
+        return self.get(
+            name, default, lambda v: type(v) is int and low <= v <= high, f"an integer from {low} to {high}"
+        )
+
+    def number(self, name: str, default: Any = REQUIRED) -> float:
+        return self.get(name, default, lambda v: type(v) in (int, float) and 0 < v < math.inf, "a positive number")
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return self.get(name, default, lambda v: isinstance(v, bool), "true or false")
+
+    def choice(self, name: str, default: Any, choices: tuple[Any, ...]) -> Any:
+        return self.get(name, default, lambda v: v in choices, " or ".join(map(json.dumps, choices)))
+
+    def section(self, name: str) -> "Fields":
+        return Fields(self.get(name, {}, lambda v: isinstance(v, dict), "an object"), f"{self.prefix}{name}.")
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]  # radians per position, one for each pair of a head's features
+    amplitude: float = 1.0
+    max_positions: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    tied_head: bool
+    rotaries: tuple[Rotary, ...]  # per layer
+    windows: tuple[int, ...]  # per layer; 0 attends to everything
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norms: bool = False
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ConfigError(f"config.json: {self.heads} attention heads do not group over {self.kv_heads} KV heads")
+        if self.head_dim % 2 or self.head_dim < 2:
+            raise ConfigError(f"config.json: rotary embedding needs an even head size, got {self.head_dim}")
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def max_positions(self) -> int:
+        return min(rotary.max_positions for rotary in self.rotaries)

@@ -1,0 +1,28 @@
+"""One short file per model family: how its `config.json` maps to the shared layers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxserve.models.config import Fields, ModelConfig
+from jaxserve.models.families import llama, mistral, qwen
+from jaxserve.protocol import ConfigError
+
+FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
+    "LlamaForCausalLM": llama.configure,
+    "MistralForCausalLM": mistral.configure,
+    "Qwen2ForCausalLM": qwen.configure_qwen2,
+    "Qwen3ForCausalLM": qwen.configure_qwen3,
+}
+
+
+def configure(values: Mapping[str, Any]) -> ModelConfig:
+    """The model that a `config.json` describes."""
+    fields = Fields(values)
+    names = fields.get("architectures", [], lambda v: isinstance(v, list), "a list")
+    name = str(names[0] if names else f"{str(values.get('model_type')).capitalize()}ForCausalLM")
+    if name not in FAMILIES:
+        found = names[0] if names else values.get("model_type")
+        raise ConfigError(f"the architecture {found!r} is not supported; these are: {', '.join(FAMILIES)}")
+    if values.get("quantization_config"):
+        raise ConfigError("this checkpoint is quantized, which is not supported; use its 16-bit original")
+    return FAMILIES[name](fields)

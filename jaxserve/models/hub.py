@@ -1,0 +1,37 @@
+"""Finds a model's folder, downloading it from the Hugging Face hub if need be."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxserve.protocol import ConfigError
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """The folder of `model`. For a hub id, the files that match `patterns` are downloaded first, showing progress."""
+    folder = Path(os.path.expanduser(model))
+    if os.path.isdir(folder):
+        return folder
+    if os.path.exists(folder):
+        raise ConfigError(f"{model} is a file; give the folder that holds config.json and the .safetensors files")
+    if not HUB_ID.fullmatch(model):
+        raise ConfigError(f"there is no folder {model!r}, and it is not a hub id such as Qwen/Qwen3-0.6B")
+
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
+    except errors.GatedRepoError:
+        raise ConfigError(f"{model} is gated: accept its terms on the hub, then run `hf auth login`") from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(f"{model} has no revision {revision!r} on the hub") from None
+    except errors.RepositoryNotFoundError:
+        raise ConfigError(
+            f"{model} is neither a folder nor a model on the hub; if private, run `hf auth login`"
+        ) from None
+    except Exception as error:  # the hub's client raises those of its HTTP library too, which differs by version
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise ConfigError(f"{model} is not a folder, and could not be downloaded: {reason}") from None

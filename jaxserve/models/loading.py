@@ -1,0 +1,135 @@
+"""Turns a model's recipes into sharded arrays. The host holds one shard of one array at a time."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.shards import Span
+from jaxserve.models.weights import Matrix, Vector
+from jaxserve.protocol import ConfigError
+from pallas_kernels import Kernels
+from pallas_kernels.sampling.noise import mix
+from sharding import partition_spec
+
+Recipe = Matrix | Vector | np.ndarray  # an ndarray is a constant that every device gets
+ALIGNMENT = 64  # bytes; a CPU device adopts an array so aligned without copying it
+
+
+def load_weights(
+    recipes: Sequence[Recipe], checkpoint: Checkpoint | None, mesh: Mesh, kernels: Kernels, dtype: np.dtype
+) -> list[Array]:
+    """One array per recipe. Without a checkpoint the weights are random, and the same every time."""
+    arrays = []
+    for index, recipe in enumerate(recipes):
+        if isinstance(recipe, np.ndarray):
+            arrays.append(jax.device_put(recipe, NamedSharding(mesh, partition_spec())))
+        elif checkpoint is None:
+            arrays.append(_random(recipe, index, mesh, kernels, dtype))
+        else:
+            arrays.append(_read(recipe, checkpoint, mesh, kernels, dtype))
+    return jax.block_until_ready(arrays)
+
+
+def bytes_per_device(recipes: Sequence[Recipe], dtype: np.dtype) -> int:
+    """What the matrices will take, before the kernels' padding."""
+    return sum(r.layers * r.rows * r.columns[0].size for r in recipes if isinstance(r, Matrix)) * dtype.itemsize
+
+
+def check_checkpoint(recipes: Sequence[Recipe], checkpoint: Checkpoint) -> None:
+    """Refuses, before anything is read, weights that are missing, of another shape, or that no layer would use."""
+    expected = dict(_tensors(recipes))
+    for name, shape in expected.items():
+        checkpoint.check(name, shape)
+    for name in checkpoint.names():
+        if name not in expected and re.fullmatch(r"model\.layers\..*\.(weight|bias)", name):
+            raise ConfigError(f"the weights in {checkpoint.folder} hold {name}, which config.json does not call for")
+
+
+def _tensors(recipes: Sequence[Recipe]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    for recipe in recipes:
+        if not isinstance(recipe, np.ndarray):
+            columns = (max(span.stop for span in recipe.columns),) if isinstance(recipe, Matrix) else ()
+            for name, rows in recipe.sources:
+                for layer in range(recipe.layers):
+                    yield name.format(layer), (max(span.stop for span in rows), *columns)
+
+
+def _layout(recipe: Matrix | Vector, mesh: Mesh) -> tuple[NamedSharding, tuple[int, ...]]:
+    """The array's sharding, and how many shards lie along each of its leading axes."""
+    rows = len(recipe.sources[0].rows)
+    if isinstance(recipe, Matrix):
+        return NamedSharding(mesh, partition_spec("layers", *recipe.axes)), (1, rows, len(recipe.columns))
+    return NamedSharding(mesh, partition_spec("layers", recipe.axis)), (1, rows)
+
+
+def _global_shape(shard: tuple[int, ...], counts: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size * count for size, count in zip(shard, counts + (1,) * len(shard), strict=False))
+
+
+def _read(recipe: Matrix | Vector, checkpoint: Checkpoint, mesh: Mesh, kernels: Kernels, dtype: np.dtype) -> Array:
+    def read_layer(layer: int, row_shard: int, column_shard: int = 0) -> np.ndarray:
+        columns = (recipe.columns[column_shard],) if isinstance(recipe, Matrix) else ()
+        parts = [
+            _read_padded(checkpoint, name.format(layer), (rows[row_shard], *columns), dtype if columns else np.float32)
+            for name, rows in recipe.sources
+        ]
+        joined = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        return kernels.pack(joined, gated=recipe.gated) if isinstance(recipe, Matrix) else joined
+
+    sharding, counts = _layout(recipe, mesh)
+    devices: dict[tuple[int, ...], list[Any]] = {}
+    for device, index in sharding.addressable_devices_indices_map(counts).items():
+        devices.setdefault(tuple(part.start or 0 for part in index[1:]), []).append(device)  # type: ignore[index]
+    buffers = []
+    for shard, holders in devices.items():
+        for layer in range(recipe.layers):
+            value = read_layer(layer, *shard)
+            if layer == 0:
+                stack = _aligned_empty((recipe.layers, *value.shape), value.dtype)
+            stack[layer] = value
+        buffers += jax.block_until_ready([jax.device_put(stack, device) for device in holders])
+    return jax.make_array_from_single_device_arrays(_global_shape(stack.shape, counts), sharding, buffers)
+
+
+def _read_padded(checkpoint: Checkpoint, name: str, spans: tuple[Span, ...], dtype: Any) -> np.ndarray:
+    if any(span.start == span.stop for span in spans):
+        return np.zeros([span.size for span in spans], dtype)
+    value = checkpoint.read(name, tuple(slice(span.start, span.stop) for span in spans)).astype(dtype, copy=False)
+    padding = [(0, span.size - (span.stop - span.start)) for span in spans]
+    return np.pad(value, padding) if any(after for _, after in padding) else value
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _random(recipe: Matrix | Vector, seed: int, mesh: Mesh, kernels: Kernels, dtype: np.dtype) -> Array:
+    sharding, counts = _layout(recipe, mesh)
+    if isinstance(recipe, Vector):
+        shape = (recipe.layers, sum(source.rows[0].size for source in recipe.sources))
+        return jax.device_put(np.full(_global_shape(shape, counts), recipe.neutral, np.float32), sharding)
+    packed = kernels.pack(np.zeros((recipe.rows, recipe.columns[0].size), dtype), gated=recipe.gated)
+    shape = _global_shape((recipe.layers, *packed.shape), counts)
+    bound = math.sqrt(3 / (recipe.columns[0].size * len(recipe.columns)))  # keeps activations near unit variance
+
+    @functools.partial(jax.jit, out_shardings=sharding)
+    def uniform() -> Array:
+        # A hash of each element's index fuses into one pass with no scratch, which matters at 70B.
+        bits = jnp.uint32(seed + 1)
+        for axis in range(len(shape)):
+            bits = mix(bits + lax.broadcasted_iota(jnp.uint32, shape, axis) * jnp.uint32(0x9E3779B9))
+        return (((bits >> 8).astype(jnp.float32) * 2.0**-23 - 1) * bound).astype(dtype)
+
+    return uniform()

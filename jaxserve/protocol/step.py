@@ -1,0 +1,55 @@
+"""What the scheduler and the runner tell each other. It is plain data, so that it can be sent to other hosts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxserve.protocol.sampling import SamplingParams
+
+FROM_SLOT = -1  # in place of a position or a token: take it from the sequence's slot on the device
+NOT_FINITE = -1  # in place of a sampled token: the logits held NaN or infinity
+
+
+class Admission(NamedTuple):
+    """A sequence takes a slot. All that sampling needs is rebuilt from this, for a new sequence or a resumed one."""
+
+    slot: int
+    sampling: SamplingParams
+    seed: int
+    index: int
+    prompt: Sequence[int]
+    output: Sequence[int]
+    budget: int  # the most output tokens
+
+
+class Chunk(NamedTuple):
+    """One sequence's part in a step."""
+
+    slot: int
+    start: int  # the position of the first token
+    token_ids: Sequence[int]
+    first_page: int  # where in the slot's page table `pages` go
+    pages: Sequence[int]  # those that the device has not been told of
+    samples: bool  # whether a token is drawn after the last one
+    targets: Sequence[int] = ()  # prompt tokens to score
+    first_scoring_row: int = 0  # the row of the chunk whose logits score the first target
+
+
+class StepPlan(NamedTuple):
+    admissions: Sequence[Admission]
+    chunks: Sequence[Chunk]
+    repeats: int = 1  # above 1, every chunk is a decode and the step runs this many times on the device
+
+
+class Score(NamedTuple):
+    """One token's log-probability, and the likeliest tokens at its position."""
+
+    logprob: float
+    rank: int
+    top_ids: Sequence[int]
+    top_logprobs: Sequence[float]
+
+
+class ChunkResult(NamedTuple):
+    token_ids: Sequence[int]  # from none up to `repeats`
+    scores: Sequence[Score] = ()  # one per token, if the sequence asked
+    prompt_scores: Sequence[Score] = ()  # one per target

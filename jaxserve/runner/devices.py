@@ -1,0 +1,84 @@
+"""Chooses the mesh and the kernels for the devices at hand, and says how much memory they have."""
+
+import logging
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import psutil
+from jax.sharding import Mesh
+
+import pallas_kernels
+import sharding
+from jaxserve.protocol import ConfigError
+from pallas_kernels import Kernels
+
+logger = logging.getLogger("jaxserve")
+
+POOL_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # how much of a GPU JAX takes when it starts
+DEFAULT_POOL_SHARE = 0.75
+TUNED = {"cpu": "cpu", "gpu": "triton"}
+REFERENCE_COST = "Using the reference kernels, which are right but decode several times slower"
+
+
+def open_mesh(spec: str | Mesh | None, gpu_memory_utilization: float) -> Mesh:
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ and not _jax_has_started():
+        os.environ.setdefault(POOL_SHARE, str(gpu_memory_utilization))
+    try:
+        mesh = sharding.make_mesh(spec)
+    except sharding.MeshError as error:
+        raise ConfigError(str(error)) from None
+    if mesh.size != mesh.shape["tensor"]:
+        raise ConfigError(f"mesh {sharding.describe(mesh)}: only the tensor axis can be split; try tensor={mesh.size}")
+    return mesh
+
+
+def _jax_has_started() -> bool:
+    from jax._src import xla_bridge  # JAX has no public way to ask
+
+    return xla_bridge.backends_are_initialized()
+
+
+def choose_kernels(name: str, mesh: Mesh, exact: bool) -> Kernels:
+    kind = mesh.devices.flat[0].platform
+    tuned = TUNED.get(kind, "reference")
+    if name not in ("auto", "reference") and pallas_kernels.PLATFORMS[name] != kind:
+        raise ConfigError(f"the {name} kernels do not run on a {kind} device; use kernels={tuned}")
+    try:
+        return pallas_kernels.load(tuned if name == "auto" else name, exact=exact)
+    except pallas_kernels.Unavailable as error:
+        if name != "auto":
+            raise ConfigError(f"cannot use the {name} kernels: {error}") from None
+        logger.warning("%s: %s", REFERENCE_COST, error)
+        return pallas_kernels.load("reference")
+
+
+def device_identity(device: Any) -> str:
+    """The device kind, and for a CPU the features that change the code XLA generates."""
+    if device.platform != "cpu":
+        return str(device.device_kind)
+    cpuinfo = Path("/proc/cpuinfo")
+    words = set(cpuinfo.read_text().split()) if cpuinfo.exists() else {platform.processor()}
+    features = sorted(word for word in words if word.startswith(("avx", "amx", "fma", "sve", "asimd", "bf16", "arm")))
+    return " ".join([platform.machine(), *features])
+
+
+def free_bytes(mesh: Mesh, gpu_memory_utilization: float) -> int:
+    """What the engine may still allocate on each device of the mesh."""
+    if mesh.devices.flat[0].platform == "cpu":
+        return min(psutil.virtual_memory().available, _free_in_cgroup()) // mesh.size
+    pool_share = 1.0
+    if mesh.devices.flat[0].platform == "gpu":
+        pool_share = float(os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(POOL_SHARE, DEFAULT_POOL_SHARE))
+    share = min(gpu_memory_utilization / pool_share, 1)
+    return min(
+        int(s["bytes_limit"] * share) - s["bytes_in_use"] for s in (d.memory_stats() for d in mesh.local_devices)
+    )
+
+
+def _free_in_cgroup() -> int:
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
+    except (OSError, ValueError):  # no cgroup, or "max"
+        return 2**62

@@ -1,0 +1,60 @@
+"""Sizes the KV pool so that the largest legal step still has its memory."""
+
+import math
+from dataclasses import replace
+
+from jaxserve.protocol import ConfigError
+from jaxserve.runner.programs import LoadedModel, Programs
+from jaxserve.runner.shapes import Shapes
+from jaxserve.runner.state import cache_shape
+
+CPU_POOL_SHARE = 0.25  # of free memory, which other programs need too. Pages take none until they are used.
+SCRATCH_COPIES = 2  # a step in flight and the one queued behind it
+
+
+def page_bytes(model: LoadedModel, page_size: int) -> int:
+    """Of one page, on each device."""
+    segments = model.assemble(model.weights).segments
+    return sum(math.prod(cache_shape(segment.spec, 1, page_size)) for segment in segments) * model.dtype.itemsize
+
+
+def count_pages(model: LoadedModel, shapes: Shapes, free: int, wanted: int | None) -> int:
+    """`wanted` if that many pages fit in `free` bytes beside the largest step, or by default a number that does."""
+    per_page = page_bytes(model, shapes.page_size)
+    on_cpu = model.mesh.devices.flat[0].platform == "cpu"
+    step = _estimate_step(model, shapes) if on_cpu else _measure_step(model, shapes)
+    most = min((free - step) // per_page, (2**31 - 1) // shapes.page_size)
+    if most < (wanted or 1):
+        asked, advice = (f"num_pages={wanted}", f"use at most {most}") if wanted else ("one page", "")
+        if most < 1:
+            advice = "lower max_num_batched_tokens and max_num_seqs, or use more devices"
+        raise ConfigError(
+            f"a KV cache of {asked} needs {gigabytes((wanted or 1) * per_page)} and the largest step "
+            f"{gigabytes(step)}, but {gigabytes(free)} is free on each device; {advice}"
+        )
+    if wanted or not on_cpu:
+        return wanted or most
+    comfortable = min(int(most * CPU_POOL_SHARE), shapes.max_sequences * shapes.max_pages)
+    return max(comfortable, min(shapes.max_pages, most // 2), 1)
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+def _measure_step(model: LoadedModel, shapes: Shapes) -> int:
+    """The compiler's own figure for the largest programs, compiled over a pool of one page, and their state."""
+    programs = Programs(model, replace(shapes, num_pages=1))
+    largest = [("forward", shapes.token_buckets[-1]), ("sample_with_extras", shapes.row_buckets(extras=True)[-1])]
+    analyses = [compiled.memory_analysis() for compiled in programs.compile(largest).values()]
+    return SCRATCH_COPIES * sum(a.temp_size_in_bytes for a in analyses) + max(a.output_size_in_bytes for a in analyses)  # type: ignore[union-attr]
+
+
+def _estimate_step(model: LoadedModel, shapes: Shapes) -> int:
+    """An upper bound, for a CPU, where memory is looser than start-up time and a second compile is not worth it."""
+    structure = model.assemble(model.weights)
+    widest = max(segment.mlp.up.features + segment.attention.qkv.features for segment in structure.segments)
+    activations = shapes.token_buckets[-1] * (2 * widest + 8 * structure.hidden_size)
+    logits = 8 * shapes.row_buckets(extras=True)[-1] * shapes.vocab_size
+    widened = max(weight.size // len(weight) for weight in model.weights)  # the reference widens a matrix to float32
+    return 4 * (SCRATCH_COPIES * (activations + logits) + widened + (shapes.max_sequences + 1) * shapes.max_pages)

@@ -1,0 +1,242 @@
+"""Continuous batching: which sequences run in the next step, and how many of their tokens.
+
+The scheduler runs ahead of the device, so it plans as if every step in flight will produce its tokens, and takes
+a sequence's pages and slot back only when its last step has ended. Sequences are served in rank order, and only
+lower ranks are preempted, so the first always advances.
+"""
+
+import bisect
+import heapq
+import itertools
+from collections import abc
+from dataclasses import dataclass, field
+
+from jaxserve.protocol.step import FROM_SLOT, NOT_FINITE, Admission, Chunk, ChunkResult, StepPlan
+from jaxserve.scheduler.pages import PagePool
+from jaxserve.scheduler.sequence import Sequence
+
+WINDOW_ALIGNMENT = 256  # kernels read whole key blocks, so pages before a window are kept back to such a boundary
+
+
+@dataclass
+class Step:
+    """A plan for the runner, and the sequence behind each of its chunks."""
+
+    repeats: int = 1
+    admissions: list[Admission] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)
+
+    @property
+    def plan(self) -> StepPlan:
+        return StepPlan(self.admissions, self.chunks, self.repeats)
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, *, max_sequences: int, max_tokens: int, window: int = 0) -> None:
+        assert max_sequences <= max_tokens, "every running sequence must be able to decode in every step"
+        self.pool = pool
+        self.running: list[Sequence] = []  # in rank order
+        self.preemptions = self.cache_queries = self.cache_hits = 0
+        self._max_tokens, self._window = max_tokens, window
+        self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap
+        self._abandoned = 0  # finished sequences still in the heap
+        self._leaving: set[Sequence] = set()  # finished or preempted, with steps still in flight
+        self._slots = list(reversed(range(max_sequences)))
+        self._arrivals = itertools.count()
+
+    @property
+    def idle(self) -> bool:
+        return not self.running and not self._leaving and len(self._waiting) == self._abandoned
+
+    def add(self, sequence: Sequence) -> None:
+        """Queues a sequence. At its full length it must fit the pool."""
+        sequence.rank = (sequence.request.priority, next(self._arrivals))
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+
+    def finish(self, sequence: Sequence, *, poisoned: bool = False) -> None:
+        """Ends a sequence wherever it is. `poisoned` also withdraws its pages from the cache."""
+        if poisoned:
+            for name in sequence.names:
+                self.pool.forget(name)
+        if sequence.finished:
+            return
+        sequence.finished = True
+        if sequence.slot is None:
+            self._abandoned += 1
+            if 2 * self._abandoned > len(self._waiting):
+                self._waiting = sorted(entry for entry in self._waiting if not entry[1].finished)
+                self._abandoned = 0
+        elif sequence not in self._leaving:
+            self._leave(sequence)
+
+    def schedule(self, max_repeats: int = 1) -> Step | None:
+        """The next step, or None if nothing can run until one in flight is recorded."""
+        step = Step(self._repeats(max_repeats))
+        room = self._max_tokens - sum(s.decoding and s.remaining > 0 for s in self.running)
+        starved = False
+        for sequence in self.running:  # preemption removes only from the end, ahead of this loop
+            count = min(step.repeats, sequence.remaining)
+            if not sequence.decoding:
+                count = min(room, sequence.length - sequence.computed)
+            if count == 0:
+                continue
+            if self._pages_needed(sequence, count) and (starved or not self._make_room(sequence, count)):
+                starved = True
+                continue
+            room -= 0 if sequence.decoding else count
+            self._add_chunk(step, sequence, count)
+        while room and not starved and step.repeats == 1 and (sequence := self._admit(step)):
+            count = min(room, sequence.length - sequence.computed)
+            room -= count
+            self._add_chunk(step, sequence, count)
+        return step if step.chunks else None
+
+    def record(self, step: Step, results: abc.Sequence[ChunkResult]) -> None:
+        """Takes in a step's tokens. Steps are recorded in the order in which they were scheduled."""
+        for sequence, chunk, result in zip(step.sequences, step.chunks, results, strict=True):
+            sequence.steps_in_flight -= 1
+            sequence.tokens_in_flight -= step.repeats * chunk.samples
+            if chunk.start == FROM_SLOT:
+                sequence.computed -= step.repeats - len(result.token_ids)
+            if not sequence.finished and NOT_FINITE not in result.token_ids:
+                sequence.output += result.token_ids
+                committed = sequence.length - 1 if chunk.samples else chunk.start + len(chunk.token_ids)
+                self._name_pages(sequence, committed)
+                self._slide_window(sequence, committed)
+            if sequence.steps_in_flight == 0 and sequence in self._leaving:
+                self._leaving.remove(sequence)
+                self._vacate(sequence)
+
+    def audit(self) -> None:
+        holders = (*self.running, *self._leaving)
+        self.pool.audit(page for sequence in holders for page in sequence.pages[sequence.pages_freed :])
+
+    def _repeats(self, limit: int) -> int:
+        """Several decode steps go as one if nothing else waits and the pages are there. None of them is wasted."""
+        if limit == 1 or self._first_waiting() or not all(sequence.decoding for sequence in self.running):
+            return 1
+        active = [sequence for sequence in self.running if sequence.remaining > 0]
+        repeats = min([limit, *(sequence.remaining for sequence in active)])
+        return repeats if sum(self._pages_needed(s, repeats) for s in active) <= self.pool.available else 1
+
+    def _pages_needed(self, sequence: Sequence, count: int) -> int:
+        return max(self.pool.pages_for(sequence.computed + count) - len(sequence.pages), 0)
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        while self._pages_needed(sequence, count) > self.pool.available:
+            if self._leaving or self.running[-1] is sequence:
+                return False
+            self._preempt_last()
+        return True
+
+    def _preempt_last(self) -> None:
+        self.preemptions += 1
+        self._leave(self.running[-1])
+
+    def _first_waiting(self) -> Sequence | None:
+        while self._waiting and self._waiting[0][1].finished:
+            heapq.heappop(self._waiting)
+            self._abandoned -= 1
+        return self._waiting[0][1] if self._waiting else None
+
+    def _admit(self, step: Step) -> Sequence | None:
+        """Starts the first waiting sequence if its tokens fit, leaving the running ones a page each to grow into."""
+        sequence = self._first_waiting()
+        if sequence is None or any(not s.finished and s.rank < sequence.rank for s in self._leaving):
+            return None
+        outranks = bool(self.running) and sequence.rank[0] < self.running[-1].rank[0]
+        if not self._slots and not outranks:
+            return None
+        hits = self._cached_prefix(sequence)
+        if hits is None:
+            return None
+        needed = self.pool.pages_for(sequence.length) - len(hits) + self.pool.unused(hits) + len(self.running)
+        if not self._slots or needed > self.pool.available:
+            if not outranks or self._leaving:
+                return None
+            self._preempt_last()
+            return self._admit(step)
+        heapq.heappop(self._waiting)
+        self.pool.share(hits)
+        sequence.slot, sequence.pages, sequence.pages_named = self._slots.pop(), hits, len(hits)
+        sequence.computed = len(hits) * self.pool.page_size
+        prompt = sequence.request.prompt_token_ids
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, len(prompt))
+            self.cache_queries += len(prompt)
+            self.cache_hits += sequence.cached_tokens
+        bisect.insort(self.running, sequence, key=lambda s: s.rank)
+        sampling, output = sequence.request.sampling, tuple(sequence.output)
+        step.admissions.append(
+            Admission(sequence.slot, sampling, sequence.seed, sequence.index, prompt, output, sequence.budget)
+        )
+        return sequence
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int] | None:
+        """The pages that it need not compute, or None if it should wait for one that is on its way.
+
+        The last token is always computed, as are those whose successors are to be scored: logits are not cached.
+        """
+        hits: list[int] = []
+        while len(hits) < (sequence.length - 1 - sequence.unscored) // self.pool.page_size:
+            name = sequence.page_name(len(hits), self.pool.page_size)
+            if (page := self.pool.find(name)) is None:
+                return None if self.pool.is_arriving(name) else hits
+            hits.append(page)
+        return hits
+
+    def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
+        assert sequence.slot is not None
+        sequence.pages += self.pool.allocate(self._pages_needed(sequence, count))
+        start, end = sequence.computed, sequence.computed + count
+        sent, new_pages = sequence.pages_sent, sequence.pages[sequence.pages_sent :]
+        if sequence.decoding:
+            chunk = Chunk(sequence.slot, FROM_SLOT, (FROM_SLOT,), sent, new_pages, True)
+        else:
+            chunk = self._prefill_chunk(sequence, start, end)._replace(first_page=sent, pages=new_pages)
+        sequence.computed, sequence.pages_sent, sequence.decoding = end, len(sequence.pages), chunk.samples
+        sequence.tokens_in_flight += step.repeats * chunk.samples
+        sequence.steps_in_flight += 1
+        step.chunks.append(chunk)
+        step.sequences.append(sequence)
+
+    def _prefill_chunk(self, sequence: Sequence, start: int, end: int) -> Chunk:
+        assert sequence.slot is not None
+        # A layer stores all of a step's keys before it attends, so these pages can be shared within this very step.
+        self._name_pages(sequence, end)
+        first_unscored = sequence.length - sequence.unscored
+        targets = sequence.tokens(first_unscored, end + 1) if sequence.unscored else []
+        sequence.unscored -= len(targets)
+        tokens = sequence.tokens(start, end)
+        return Chunk(sequence.slot, start, tokens, 0, (), end == sequence.length, targets, first_unscored - 1 - start)
+
+    def _name_pages(self, sequence: Sequence, tokens: int) -> None:
+        while sequence.pages_named < tokens // self.pool.page_size:
+            index = sequence.pages_named
+            self.pool.name(sequence.pages[index], sequence.page_name(index, self.pool.page_size))
+            sequence.pages_named += 1
+
+    def _slide_window(self, sequence: Sequence, position: int) -> None:
+        """Frees the pages that no query from `position` on can see."""
+        if self._window:
+            first_seen = (position - self._window + 1) // WINDOW_ALIGNMENT * WINDOW_ALIGNMENT
+            if (freed := first_seen // self.pool.page_size) > sequence.pages_freed:
+                self.pool.release(sequence.pages[sequence.pages_freed : freed])
+                sequence.pages_freed = freed
+
+    def _leave(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        if sequence.steps_in_flight:
+            self._leaving.add(sequence)
+        else:
+            self._vacate(sequence)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self.pool.release(sequence.pages[sequence.pages_freed :])
+        self._slots.append(sequence.slot)
+        sequence.slot, sequence.pages, sequence.decoding = None, [], False
+        sequence.pages_sent = sequence.pages_named = sequence.pages_freed = sequence.computed = 0
+        if not sequence.finished:
+            heapq.heappush(self._waiting, (sequence.rank, sequence))

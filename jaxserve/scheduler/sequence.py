@@ -1,0 +1,58 @@
+"""One sample of a request, as the scheduler sees it."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxserve.protocol import Request
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """The request and `output` are the whole state. Everything below `owner` can be dropped and computed again."""
+
+    request: Request
+    index: int  # which of the request's samples
+    seed: int
+    budget: int  # the most output tokens
+    namespace: bytes  # the root of its page names: sequences share pages only within one namespace
+    output: list[int] = field(default_factory=list)
+    unscored: int = 0  # prompt tokens, counted from the end, whose log-probabilities are still to be scheduled
+    owner: Any = None  # the caller's; the scheduler does not look at it
+
+    rank: tuple[int, int] = (0, 0)  # priority, then arrival; the lowest is served first
+    finished: bool = False
+    cached_tokens: int | None = None  # prompt tokens found in the cache when it was first admitted
+    names: list[bytes] = field(default_factory=list)  # of its full pages
+
+    slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+    pages_sent: int = 0  # the first so many are in the device's page table
+    pages_named: int = 0
+    pages_freed: int = 0  # the first so many fell out of the attention window
+    computed: int = 0  # tokens whose keys and values exist once the steps in flight have ended
+    decoding: bool = False  # its next input token is on the device
+    tokens_in_flight: int = 0
+    steps_in_flight: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_token_ids) + len(self.output)
+
+    @property
+    def remaining(self) -> int:
+        """Output tokens that can still be scheduled."""
+        return self.budget - len(self.output) - self.tokens_in_flight
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        prompt = self.request.prompt_token_ids
+        return [*prompt[start:stop], *self.output[max(start - len(prompt), 0) : max(stop - len(prompt), 0)]]
+
+    def page_name(self, index: int, page_size: int) -> bytes:
+        """A cryptographic hash, so that no caller can craft a prompt that reads another's pages."""
+        while len(self.names) <= index:
+            start = len(self.names) * page_size
+            parent = self.names[-1] if self.names else self.namespace
+            self.names.append(hashlib.sha256(parent + array("i", self.tokens(start, start + page_size))).digest())
+        return self.names[index]

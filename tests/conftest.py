@@ -1,0 +1,20 @@
+import functools
+import os
+
+import pytest
+
+from tests import tiny
+
+# Through the environment, so that a test which needs no JAX does not load it, and subprocesses inherit it.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny family's folder, written once. Copy it before changing it."""
+
+    @functools.cache
+    def folder(name, **options):
+        return tiny.write_checkpoint(name, tmp_path_factory.mktemp(name), **options)
+
+    return folder
