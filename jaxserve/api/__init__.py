@@ -1,0 +1,1 @@
+"""The network APIs. They serve any `Backend` and load no JAX."""

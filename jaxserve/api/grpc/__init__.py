@@ -1,0 +1,1 @@
+"""The gRPC API `jaxserve.v1`: its definition, server and client."""

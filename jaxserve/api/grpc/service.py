@@ -1,0 +1,135 @@
+"""The RPCs of `jaxserve.v1.Inference`, over any `Backend`."""
+
+import asyncio
+import contextlib
+import logging
+import reprlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from jaxserve.api.grpc import inference_pb2 as pb
+from jaxserve.api.grpc import messages, status
+from jaxserve.protocol import Backend, Event, InvalidRequest, JaxserveError, ModelInfo, NotFound, Request
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
+INLINE_POSITIONS = 64  # log-probabilities at more positions than this are converted off the event loop
+
+logger = logging.getLogger("jaxserve.api")
+
+
+class InferenceService:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        handlers = {}
+        for rpc in SERVICE.methods:
+            make = grpc.unary_stream_rpc_method_handler if rpc.server_streaming else grpc.unary_unary_rpc_method_handler
+            behaviour = self._guard(getattr(self, rpc.name), getattr(pb, rpc.input_type.name))
+            handlers[rpc.name] = make(
+                behaviour, response_serializer=getattr(pb, rpc.output_type.name).SerializeToString
+            )
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+    async def Generate(self, message: pb.GenerateRequest, info: ModelInfo, context: Any) -> pb.GenerateResponse:
+        request, reply = await self._begin(message, info, context, stream=False)
+        async with contextlib.aclosing(self._backend.generate(request)) as source:
+            events = [event async for event in source]
+        for event in sorted(events, key=lambda event: event.index):
+            await _add(reply, event)
+        return reply
+
+    async def GenerateStream(self, message: pb.GenerateRequest, info: ModelInfo, context: Any) -> None:
+        request, reply = await self._begin(message, info, context, stream=True)
+        async with contextlib.aclosing(self._backend.generate(request)) as events:
+            async for event in events:
+                await _add(reply, event)
+                await context.write(reply)  # waits for this caller's flow control, and holds up no other
+                reply = pb.GenerateResponse(usage=reply.usage)
+
+    async def Tokenize(self, message: pb.TokenizeRequest, info: ModelInfo, context: Any) -> pb.TokenizeResponse:
+        add = message.add_special_tokens or not message.HasField("add_special_tokens")
+        return pb.TokenizeResponse(token_ids=await self._tokenize(message, add))
+
+    async def Detokenize(self, message: pb.DetokenizeRequest, info: ModelInfo, context: Any) -> pb.DetokenizeResponse:
+        messages.check_count("token_ids", message.token_ids, messages.MAX_DETOKENIZE_IDS)
+        text = await self._backend.detokenize(message.token_ids[:], skip_special_tokens=message.skip_special_tokens)
+        return pb.DetokenizeResponse(text=text)
+
+    async def Info(self, message: pb.InfoRequest, info: ModelInfo, context: Any) -> pb.InfoResponse:
+        return messages.info_to_proto(info)
+
+    async def _tokenize(self, message: pb.GenerateRequest | pb.TokenizeRequest, add_special_tokens: bool) -> list[int]:
+        if message.HasField("text"):
+            return await self._backend.tokenize(message.text, add_special_tokens=add_special_tokens)
+        if message.HasField("chat"):
+            return await self._backend.tokenize(await asyncio.to_thread(messages.chat_from_proto, message.chat))
+        forms = ", ".join(field.name for field in message.DESCRIPTOR.oneofs_by_name["prompt"].fields)
+        raise InvalidRequest(f"the request has no prompt; set one of {forms}")
+
+    async def _begin(
+        self, message: pb.GenerateRequest, info: ModelInfo, context: Any, *, stream: bool
+    ) -> tuple[Request, pb.GenerateResponse]:
+        """The request, and a reply with the fields that are sent only once."""
+        fields = messages.request_fields(message, info.max_model_len)
+        ids = message.token_ids.ids if message.HasField("token_ids") else await self._tokenize(message, True)
+        if len(ids) >= info.max_model_len:  # `check_fits` says the same, but only after a pass over every id
+            raise InvalidRequest(
+                f"the prompt has {len(ids)} tokens, and max_model_len={info.max_model_len} leaves no room for output; "
+                f"shorten it to at most {info.max_model_len - 1}"
+            )
+        if (left := context.time_remaining()) is not None and (fields["timeout"] is None or left < fields["timeout"]):
+            fields["timeout"] = max(left, 0.0)
+        request = Request(ids, **fields, stream=stream)
+        reply = pb.GenerateResponse(
+            request_id=request.request_id,
+            model=info.model,
+            usage=pb.Usage(prompt_tokens=len(ids)),
+            prompt_token_ids=ids if message.return_token_ids else (),
+        )
+        return request, reply
+
+    def _guard(self, rpc: Callable[..., Awaitable[Any]], kind: Any) -> Callable[[bytes, Any], Awaitable[Any]]:
+        """What every RPC shares: parsing, the model's name, and errors as statuses."""
+
+        async def behaviour(data: bytes, context: Any) -> Any:
+            try:
+                message, info = _parse(kind, data), await self._backend.info()
+                if message.model not in ("", info.model):
+                    raise NotFound(f"model {reprlib.repr(message.model)} is not served here; {info.model!r} is")
+                return await rpc(message, info, context)
+            except JaxserveError as error:
+                await status.abort(context, error)
+            except (grpc.aio.InternalError, grpc.aio.UsageError):  # a write to a caller that has left
+                return None
+            except Exception:
+                logger.exception("%s failed", rpc.__name__)
+                await status.abort(context, JaxserveError("the server failed on this request; its log has the cause"))
+
+        return behaviour
+
+
+def _parse(kind: Any, data: bytes) -> Any:
+    try:
+        message = kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the request is not a valid {kind.DESCRIPTOR.full_name}") from None
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() != size:
+        raise InvalidRequest("the request has a field that this server does not know; unset it, or upgrade the server")
+    return message
+
+
+async def _add(reply: pb.GenerateResponse, event: Event) -> None:
+    messages.add_event(reply, event)
+    if event.logprobs or event.prompt_logprobs:
+        pairs = (reply.outputs[-1].logprobs, event.logprobs or ()), (reply.prompt_logprobs, event.prompt_logprobs or ())
+        for field, positions in pairs:
+            if len(positions) > INLINE_POSITIONS:
+                await asyncio.to_thread(messages.add_logprobs, field, positions)
+            else:
+                messages.add_logprobs(field, positions)

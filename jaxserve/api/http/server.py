@@ -1,0 +1,51 @@
+"""Runs an ASGI app on uvicorn, inside an event loop whose signals and life cycle belong to someone else."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+import uvicorn
+from fastapi import FastAPI
+
+from jaxserve.api import network
+
+
+class HttpServer:
+    """The constructor binds the port."""
+
+    def __init__(self, app: FastAPI, host: str, port: int, *, certfile: str | None, keyfile: str | None) -> None:
+        self._socket = network.listen(host, port, "--port")
+        self.port: int = self._socket.getsockname()[1]
+        config = uvicorn.Config(
+            app,
+            ssl_certfile=certfile,
+            ssl_keyfile=keyfile,
+            backlog=network.BACKLOG,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+        )
+        self._server = _WithoutSignals(config)
+
+    async def start(self) -> None:
+        self._task = asyncio.create_task(self._server.serve([self._socket]))
+        while not self._server.started:
+            if (await asyncio.wait([self._task], timeout=0.005))[0]:
+                return self._task.result()
+
+    async def stop(self, grace: float) -> None:
+        """Gives replies `grace` seconds to reach their callers."""
+        self._server.should_exit = True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._task, grace)
+
+    def release(self) -> None:
+        """Frees the port of a server that never started."""
+        self._socket.close()
+
+
+class _WithoutSignals(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield

@@ -1,0 +1,120 @@
+"""Prometheus metrics, under the names that dashboards and routers made for vLLM read."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from jaxserve.protocol import Chat, Event, LocalBackend, ModelInfo, Request
+
+SECONDS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
+TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
+
+# name: (field of Stats, help)
+GAUGES = {
+    "vllm:num_requests_running": ("running", "Requests that hold KV cache pages."),
+    "vllm:num_requests_waiting": ("waiting", "Requests in the queue."),
+    "vllm:kv_cache_usage_perc": ("kv_cache_usage", "Share of the KV cache that running requests hold, 0 to 1."),
+}
+COUNTERS = {
+    "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens."),
+    "vllm:generation_tokens": ("generation_tokens", "Output tokens."),
+    "vllm:prefix_cache_queries": ("prefix_cache_queries", "Tokens looked up in the prefix cache."),
+    "vllm:prefix_cache_hits": ("prefix_cache_hits", "Tokens found in the prefix cache."),
+    "vllm:num_preemptions": ("preemptions", "Times that a running sequence gave up its pages."),
+    "jaxserve:steps": ("steps", "Steps of the engine."),
+}
+
+
+def new_registry() -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class Metered:
+    """A `Backend` that times the requests passing through it, and reads the engine's `stats()` at each scrape."""
+
+    def __init__(self, backend: LocalBackend, info: ModelInfo, registry: CollectorRegistry) -> None:
+        self._backend, self._info = backend, info
+
+        def histogram(name: str, help: str, buckets: Sequence[float]) -> Histogram:
+            return Histogram(f"vllm:{name}", help, ["model_name"], buckets=buckets, registry=registry).labels(
+                info.model
+            )
+
+        self._first_token = histogram("time_to_first_token_seconds", "Of streaming requests.", SECONDS)
+        self._between_tokens = histogram("inter_token_latency_seconds", "Of streaming requests, per token.", SECONDS)
+        self._latency = histogram("e2e_request_latency_seconds", "Of requests that finished.", SECONDS)
+        self._prompt_tokens = histogram("request_prompt_tokens", "Of requests that finished.", TOKENS)
+        self._output_tokens = histogram("request_generation_tokens", "Of requests that finished.", TOKENS)
+        self._finished = Counter(
+            "vllm:request_success", "Samples that finished.", ["model_name", "finished_reason"], registry=registry
+        )
+        self._unfinished = Counter(
+            "jaxserve:request_failure", "Requests that did not finish.", ["model_name", "reason"], registry=registry
+        )
+        for reason in ("stop", "length"):
+            self._finished.labels(info.model, reason)
+        for reason in ("Cancelled", "Overloaded", "DeadlineExceeded", "GenerationFailed"):  # a rate needs a first zero
+            self._unfinished.labels(info.model, reason)
+        registry.register(self)  # type: ignore[arg-type]
+
+    async def info(self) -> ModelInfo:
+        return await self._backend.info()
+
+    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
+        return await self._backend.tokenize(prompt, add_special_tokens=add_special_tokens)
+
+    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return await self._backend.detokenize(token_ids, skip_special_tokens=skip_special_tokens)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        start, tokens, unfinished = time.perf_counter(), 0, request.sampling.n
+        previous: dict[int, float] = {}  # when each sample's latest tokens came
+        try:
+            async with contextlib.aclosing(self._backend.generate(request)) as events:
+                async for event in events:
+                    now, count = time.perf_counter(), len(event.token_ids)
+                    tokens += count
+                    if request.stream and count:
+                        if not previous:
+                            self._first_token.observe(now - start)
+                        elif event.index in previous:
+                            for _ in range(count):  # tokens that came together share the gap before them
+                                self._between_tokens.observe((now - previous[event.index]) / count)
+                        previous[event.index] = now
+                    if event.finish_reason:
+                        self._finished.labels(self._info.model, event.finish_reason).inc()
+                        unfinished -= 1
+                        if not unfinished:
+                            self._latency.observe(now - start)
+                            self._prompt_tokens.observe(len(request.prompt_token_ids))
+                            self._output_tokens.observe(tokens)
+                    yield event
+        except BaseException as error:
+            if unfinished:
+                left = isinstance(error, GeneratorExit | asyncio.CancelledError)
+                self._unfinished.labels(self._info.model, "Cancelled" if left else type(error).__name__).inc()
+            raise
+
+    def collect(self) -> Iterator[Metric]:
+        stats, info = self._backend.stats(), self._info
+        for family, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for name, (field, help) in table.items():
+                metric = family(name, help, labels=["model_name"])
+                metric.add_metric([info.model], getattr(stats, field))
+                yield metric
+        cache = {"block_size": info.page_size, "num_gpu_blocks": info.num_pages}
+        yield _constant("vllm:cache_config_info", "The KV cache.", **cache, enable_prefix_caching=info.prefix_caching)
+        engine = {name: getattr(info, name) for name in ("fingerprint", "dtype", "kernels", "mesh", "device")}
+        yield _constant("jaxserve:model_info", "What is being served.", model_name=info.model, **engine)
+
+
+def _constant(name: str, help: str, **labels: object) -> Metric:
+    metric = GaugeMetricFamily(name, help, labels=list(labels))
+    metric.add_metric([str(value) for value in labels.values()], 1)
+    return metric

@@ -1,0 +1,65 @@
+"""Both ports over one gate. They answer health checks from the start, and requests once a backend is given."""
+
+import asyncio
+
+from jaxserve.api import network
+from jaxserve.api.gate import Gate
+from jaxserve.api.grpc.server import GrpcServer
+from jaxserve.api.http.app import create_app
+from jaxserve.api.http.server import HttpServer
+from jaxserve.api.metrics import Metered, new_registry
+from jaxserve.protocol import ConfigError, LocalBackend, ModelInfo
+
+
+class Server:
+    """Made inside the event loop that will run it. The constructor binds both ports; a port of 0 picks a free one."""
+
+    def __init__(
+        self,
+        *,
+        host: str,
+        port: int,
+        grpc_port: int,
+        api_key: str | None = None,
+        ssl_certfile: str | None = None,
+        ssl_keyfile: str | None = None,
+        max_connection_age: float = 0,
+    ) -> None:
+        if api_key is not None:
+            network.check_api_key(api_key)
+        if (ssl_certfile is None) != (ssl_keyfile is None):
+            raise ConfigError("TLS needs both ssl_certfile and ssl_keyfile; only one is set")
+        if port == grpc_port != 0:
+            raise ConfigError(f"port and grpc_port are both {port}; give each its own")
+        identity = None if ssl_certfile is None else network.read_identity(ssl_certfile, ssl_keyfile or "")
+        self.host, self.tls, self.gate = network.resolve(host), identity is not None, Gate()
+        self._registry = new_registry()
+        app = create_app(self.gate, self._registry)
+        self._http = HttpServer(app, self.host, port, certfile=ssl_certfile, keyfile=ssl_keyfile)
+        try:
+            self._grpc = GrpcServer(
+                self.gate,
+                self.host,
+                grpc_port,
+                api_key=api_key,
+                identity=identity,
+                max_connection_age=max_connection_age,
+            )
+        except ConfigError:
+            self._http.release()
+            raise
+        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        self.grpc_address = network.join(reachable, self._grpc.port)  # as seen from this machine
+        self.http_url = f"{'https' if self.tls else 'http'}://{network.join(reachable, self._http.port)}"
+
+    async def start(self) -> None:
+        await asyncio.gather(self._grpc.start(), self._http.start())
+
+    async def open(self, backend: LocalBackend) -> ModelInfo:
+        info = await backend.info()
+        self.gate.open(Metered(backend, info, self._registry))
+        return info
+
+    async def stop(self, grace: float) -> None:
+        """Closes the ports. Replies on their way have `grace` seconds to arrive."""
+        await asyncio.gather(self._grpc.stop(grace), self._http.stop(grace))

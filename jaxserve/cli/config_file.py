@@ -1,0 +1,77 @@
+"""Reads a `--config` file: a flat YAML mapping whose keys are the flags' names."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxserve.cli.settings import FILE_GROUPS, settings_of
+from jaxserve.protocol import ConfigError
+
+MAX_BYTES = 2**20
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_EXPECTED = {int: "an integer", float: "a number", bool: "true or false"}
+_MESH_SETTINGS = {"mesh", "tensor_parallel_size"}
+
+
+def merged(path: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    """The file's settings, overridden by those from the command line."""
+    stored = {} if path is None else read(path)
+    replaced = _MESH_SETTINGS if given.keys() & _MESH_SETTINGS else set()  # two spellings of one setting
+    return {name: value for name, value in stored.items() if name not in replaced} | given
+
+
+def read(path: str) -> dict[str, Any]:
+    """A value is read as its setting's type, not by YAML's guess, which makes `revision: 0123` the number 83."""
+    kinds = {"model": str} | {name: spec.metadata["kind"] for name, spec in settings_of(*FILE_GROUPS).items()}
+    values: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for key, node in _entries(path):
+        line = key.start_mark.line + 1
+        where = f"{path}, line {line}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise ConfigError(f"{where}: a key must be a setting's name")
+        name = key.value.removeprefix("--").replace("-", "_")
+        if name not in kinds:
+            nearest = difflib.get_close_matches(name.lower(), kinds, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else "`jaxserve serve --help` lists them"
+            raise ConfigError(f"{where}: unknown setting {key.value!r}; {hint}")
+        if name in lines:
+            raise ConfigError(f"{where}: {name} is already set on line {lines[name]}; keep one of them")
+        lines[name] = line
+        if not isinstance(node, yaml.ScalarNode):
+            raise ConfigError(f"{where}: {name} must be a single value; quote it if it starts with {{ or [")
+        if not node.value:  # an `api_key:` that a template failed to fill must not open the server
+            raise ConfigError(f"{where}: {name} has no value; give one, or remove the line")
+        if not node.tag.endswith(":null"):
+            values[name] = _convert(node.value, kinds[name], f"{where}: {name}")
+    return values
+
+
+def _convert(text: str, kind: type, what: str) -> Any:
+    try:
+        return _BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        raise ConfigError(f"{what} must be {_EXPECTED[kind]}, got {text[:80]!r}") from None
+
+
+def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"{path} is over {MAX_BYTES} bytes, which no config file is")
+        documents = [node for node in yaml.compose_all(data, yaml.SafeLoader) if node.value]
+    except OSError as error:
+        raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which could hold the API key
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply; settings are flat `name: value` lines") from None
+    if len(documents) > 1 or (documents and not isinstance(documents[0], yaml.MappingNode)):
+        raise ConfigError(f"{path} must hold one YAML mapping, of lines such as `max-model-len: 4096`")
+    return documents[0].value if documents else []

@@ -1,0 +1,54 @@
+"""`jaxserve serve`."""
+
+import logging
+import time
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from jaxserve.cli import config_file, local, terminal
+from jaxserve.cli.flags import ConfigFile, with_settings
+from jaxserve.cli.settings import ProcessConfig, ServerConfig, checked
+from jaxserve.engine.config import EngineConfig
+from jaxserve.protocol import ConfigError, ModelInfo
+
+Model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+
+logger = logging.getLogger("jaxserve")
+
+
+@with_settings(ServerConfig, EngineConfig, ProcessConfig)
+def serve(
+    model: Model = None,
+    config: ConfigFile = None,
+    demo: Annotated[
+        bool, typer.Option("--demo", help="Once ready, stream an answer and print lines to paste.")
+    ] = False,
+    **given: Any,
+) -> None:
+    """Serve a model over gRPC, with health and metrics over HTTP."""
+    started = time.monotonic()
+    values = config_file.merged(config, given if model is None else given | {"model": model})
+    load, settings = local.loader(values), checked(ServerConfig, values)
+    if demo and (settings.api_key or settings.ssl_certfile):
+        raise ConfigError("--demo prints lines for a server with no API key and no TLS; leave out one or the other")
+
+    from jaxserve.api import lifecycle, network
+    from jaxserve.api.server import Server
+    from jaxserve.cli.demo import show_demo
+
+    def bind() -> Server:
+        server = Server(**{name: value for name, value in asdict(settings).items() if name != "grace_period"})
+        if not network.is_loopback(server.host) and settings.api_key is None:
+            logger.warning("whoever can reach %s can use this server; set --api-key", server.host)
+        logger.info("Listening on %s (gRPC) and %s; loading the model", server.grpc_address, server.http_url)
+        return server
+
+    async def on_ready(server: Server, info: ModelInfo) -> None:
+        places = f"gRPC at {server.grpc_address}, HTTP at {server.http_url}"
+        terminal.write(f"Ready in {time.monotonic() - started:.1f} s: {info.model}, {places}\n")
+        if demo:
+            await show_demo(server.grpc_address, server.http_url)
+
+    lifecycle.serve(bind, load, on_ready, settings.grace_period)

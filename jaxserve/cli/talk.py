@@ -1,0 +1,137 @@
+"""`jaxserve generate` and `jaxserve chat`, on a local model or a running server."""
+
+import contextlib
+import json
+import logging
+import sys
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jaxserve.cli import config_file, local, terminal
+from jaxserve.cli.flags import ConfigFile, with_settings
+from jaxserve.cli.serve import Model
+from jaxserve.cli.settings import ConnectionFlags, ProcessConfig, SamplingFlags, checked, flag_name, pick
+from jaxserve.engine.config import EngineConfig
+from jaxserve.protocol import ConfigError, InvalidRequest, Overloaded, SamplingParams, checks, limits
+
+if TYPE_CHECKING:
+    from jaxserve.protocol.frontend import Frontend
+
+logger = logging.getLogger("jaxserve")
+
+
+@with_settings(SamplingFlags, ConnectionFlags, EngineConfig, ProcessConfig)
+def generate(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="[MODEL] PROMPT", help="No MODEL with --server. A PROMPT of - reads standard input."),
+    ],
+    as_chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
+    config: ConfigFile = None,
+    **given: Any,
+) -> None:
+    """Continue one prompt."""
+    if len(words) > 2:
+        raise ConfigError(f"expected MODEL and PROMPT, got {len(words)} arguments; put the prompt in quotes")
+    if len(words) == 1 and config is None and "server" not in given:
+        raise ConfigError("expected MODEL and PROMPT, got one argument; give both, or a PROMPT and --server HOST:PORT")
+    text = checks.text("the prompt", _read_input() if words[-1] == "-" else words[-1], limits.MAX_PROMPT_CHARS)
+    messages, sampling = [{"role": "user", "content": text}], _sampling(given)
+    with _open(words[0] if len(words) == 2 else None, config, given) as llm:
+        if as_json:
+            (output,) = llm.chat(messages, sampling) if as_chat else llm.generate(text, sampling)
+            print(json.dumps(asdict(output)))
+        else:
+            _answer(llm, messages if as_chat else text, sampling)
+
+
+@with_settings(SamplingFlags, ConnectionFlags, EngineConfig, ProcessConfig)
+def chat(
+    model: Model = None,
+    system: Annotated[str | None, typer.Option("--system", help="The system message.")] = None,
+    config: ConfigFile = None,
+    **given: Any,
+) -> None:
+    """Talk with a model. Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it."""
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    sampling, interactive = _sampling(given), sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives input() line editing and history)
+    with _open(model, config, given) as llm:
+        llm.tokenize([*opening, {"role": "user", "content": "Hi"}])  # fails now if the model cannot chat
+        logger.info("Chatting with %s. /reset forgets the conversation; /exit or Ctrl-D ends it.", llm.info().model)
+        history = opening
+        while (line := _next_line(interactive)) not in (None, "/exit"):
+            if line == "/reset":
+                history = opening
+            elif line:
+                asked = [*history, {"role": "user", "content": line}]
+                try:
+                    history = [*asked, {"role": "assistant", "content": _answer(llm, asked, sampling)}]
+                except (InvalidRequest, Overloaded, KeyboardInterrupt) as error:
+                    if not interactive:
+                        raise
+                    cause = "stopped" if isinstance(error, KeyboardInterrupt) else error
+                    logger.warning("%s. That turn is left out; /reset starts again.", cause)
+
+
+def _sampling(given: dict[str, Any]) -> SamplingParams:
+    return SamplingParams(**asdict(SamplingFlags(**pick(SamplingFlags, given))))
+
+
+def _open(model: str | None, config: str | None, given: dict[str, Any]) -> "Frontend":
+    connection, engine = pick(ConnectionFlags, given), pick(EngineConfig, given) | pick(ProcessConfig, given)
+    if "server" in connection:
+        from jaxserve.api.grpc.client import Client
+
+        logger.setLevel(checked(ProcessConfig, engine).log_level.upper())
+        unused = [flag_name(name) for name in engine if name != "log_level"]
+        if unused := ["MODEL"] * (model is not None) + ["--config"] * (config is not None) + unused:
+            raise ConfigError(f"with --server, the server has chosen its model and settings; leave out {unused[0]}")
+        return Client(connection.pop("server"), **connection)
+
+    from jaxserve.protocol.frontend import Frontend
+
+    if connection:
+        raise ConfigError(f"{flag_name(next(iter(connection)))} is for a running server; add --server HOST:PORT")
+    return Frontend(local.loader(config_file.merged(config, engine if model is None else engine | {"model": model}))())
+
+
+def _answer(llm: "Frontend", prompt: Any, sampling: SamplingParams) -> str:
+    """Streams the answer to standard output, and its figures to the log."""
+    events, start = [], time.perf_counter()
+    try:
+        with contextlib.closing(llm.stream(prompt, sampling)) as stream:
+            for event in stream:
+                terminal.write(event.text)
+                events.append(event)
+    finally:
+        if events:
+            terminal.write("\n")
+    tokens, seconds = sum(len(event.token_ids) for event in events), time.perf_counter() - start
+    cut = ", cut off by its length" if events[-1].finish_reason == "length" else ""
+    logger.info("(%d tokens in %.2f s, seed %d%s)", tokens, seconds, events[-1].seed, cut)
+    return "".join(event.text for event in events)
+
+
+def _next_line(interactive: bool) -> str | None:
+    try:
+        return input("> " if interactive else "").removeprefix("\ufeff").strip()
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"standard input is not {sys.stdin.encoding} text") from None
+    except EOFError:
+        terminal.write("\n" * interactive)
+        return None
+
+
+def _read_input() -> str:
+    data = sys.stdin.buffer.read(4 * limits.MAX_PROMPT_CHARS + 4)
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"standard input is not UTF-8 text, at byte {error.start}") from None

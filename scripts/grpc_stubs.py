@@ -1,0 +1,70 @@
+"""Regenerates the gRPC stubs and the baseline of released fields, or with --check fails if either is out of date.
+
+Stubs refuse a protobuf or grpcio older than their generator, so the generator is the oldest that pyproject.toml allows.
+It is installed once into its own environment, .venv-protoc. A breaking change to the .proto fails in both modes.
+"""
+
+import argparse
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PROTO = Path("jaxserve/api/grpc/inference.proto")
+GENERATOR = ("grpcio-tools==1.71.0", "grpcio==1.71.0", "protobuf==5.29.5")
+ENVIRONMENT = ROOT / ".venv-protoc"
+
+
+def generator_python() -> Path:
+    python, stamp = ENVIRONMENT / "bin" / "python", ENVIRONMENT / "installed.txt"
+    if not (python.exists() and stamp.exists() and stamp.read_text().split() == list(GENERATOR)):
+        subprocess.run([sys.executable, "-m", "venv", "--clear", ENVIRONMENT], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *GENERATOR], check=True
+        )
+        stamp.write_text("\n".join(GENERATOR))
+    return python
+
+
+def generate(folder: Path) -> dict[Path, str]:
+    """The text of each generated file, by its path in the repository."""
+    from google.protobuf import descriptor_pb2
+    from grpc_tools import protoc
+
+    outputs = [f"--{kind}_out={folder}" for kind in ("python", "pyi", "grpc_python")]
+    if protoc.main(["protoc", f"--proto_path={ROOT}", *outputs, str(ROOT / PROTO)]):
+        sys.exit(f"{PROTO} does not compile")
+    files = {path.relative_to(folder): path.read_text() for path in (folder / PROTO.parent).iterdir()}
+
+    stub = runpy.run_path(str(folder / PROTO.with_name("inference_pb2.py")))
+    compatibility = runpy.run_path(str(ROOT / PROTO.with_name("compatibility.py")))
+    current = compatibility["facts"](descriptor_pb2.FileDescriptorProto.FromString(stub["DESCRIPTOR"].serialized_pb))
+    baseline = compatibility["BASELINE"]
+    if broken := compatibility["breaks"](json.loads(baseline.read_text()), current):
+        sys.exit("\n  ".join([f"{PROTO} breaks existing callers; add new fields or RPCs instead:", *broken]))
+    return files | {baseline.relative_to(ROOT): json.dumps(current, indent=2) + "\n"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="change nothing")
+    check = parser.parse_args().check
+    if Path(sys.prefix).resolve() != ENVIRONMENT.resolve():
+        python = generator_python()
+        os.execv(python, [str(python), __file__, *sys.argv[1:]])
+    with tempfile.TemporaryDirectory() as folder:
+        files = generate(Path(folder))
+    stale = [path for path, text in files.items() if not (ROOT / path).exists() or (ROOT / path).read_text() != text]
+    if check and stale:
+        sys.exit(f"out of date: {', '.join(map(str, stale))}; run `python scripts/grpc_stubs.py`")
+    for path in stale:
+        (ROOT / path).write_text(files[path])
+        print(f"wrote {path}")
+
+
+if __name__ == "__main__":
+    main()
