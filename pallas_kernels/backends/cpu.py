@@ -1,11 +1,47 @@
-"""The C++ back end for CPUs."""
+"""The C++ back end for CPUs: float32 arithmetic over 16- or 32-bit weights and cache."""
 
+import functools
+import platform
+
+import jax
+import numpy as np
+from jax import Array
+
+from pallas_kernels.attention import cpu as attention
+from pallas_kernels.attention.reference import plan_attention
 from pallas_kernels.backends import Kernels, Unavailable
+from pallas_kernels.matmul import cpu as matmul
+from pallas_kernels.native.library import call, instruction_sets, set_thread_count, thread_count
+from pallas_kernels.norm import cpu as norm
+from pallas_kernels.rotary import cpu as rotary
+from pallas_kernels.sampling import cpu as sampling
+
+__all__ = ["instruction_sets", "load", "set_thread_count", "thread_count"]
 
 
-def instruction_sets() -> tuple[str, ...]:
-    raise Unavailable("the CPU kernels are not built")
+def allocate(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Writes nothing, so the system supplies memory only as pages are used."""
+    return call("allocate", jax.ShapeDtypeStruct(shape, dtype), ())
 
 
 def load(*, exact: bool = True, isa: str | None = None) -> Kernels:
-    raise Unavailable("the CPU kernels are not built")
+    """`isa` forces one of `instruction_sets()`; the default is the fastest. These kernels are always exact."""
+    available = instruction_sets()
+    isa = isa or available[-1]
+    if isa not in available:
+        raise Unavailable(f"this CPU cannot run the {isa!r} kernels; choose from {', '.join(available)}")
+    return Kernels(
+        name="cpu",
+        numerics=f"{platform.machine()}-{isa}",
+        pack=matmul.pack,
+        matmul=functools.partial(matmul.matmul, isa=isa),
+        take_rows=matmul.take_rows,
+        rms_norm=functools.partial(norm.rms_norm, isa=isa),
+        rotate_and_store=functools.partial(rotary.rotate_and_store, isa=isa),
+        plan_attention=plan_attention,
+        attention=functools.partial(attention.attention, isa=isa),
+        sample=functools.partial(sampling.sample, isa=isa),
+        logsumexp=functools.partial(sampling.logsumexp, isa=isa),
+        allocate=allocate,
+        activation_dtype=lambda weights: np.dtype(np.float32),
+    )

@@ -1,0 +1,99 @@
+// What the FFI handlers hand to the kernels. Every shape and index in these has been checked.
+#pragma once
+
+#include <cstdint>
+
+namespace pallas_kernels {
+
+constexpr int kLanes = 16;
+
+enum class Type { kFloat32, kBFloat16, kFloat16 };
+
+// Sixteen bfloat16 values are stored as lanes 0, 8, 1, 9, ...: one shift and one mask then widen them all.
+static constexpr int paired_slot(int lane) { return lane % 8 * 2 + lane / 8; }
+
+static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+struct MatmulCall {
+  const float* x;       // [rows, inputs]
+  const void* weights;  // [panels, inputs, 16]
+  Type type;
+  const float* bias;  // [features], or null
+  float* out;         // [rows, features]
+  int64_t rows, inputs, features;
+  bool gated;
+};
+
+struct NormCall {
+  const float *x, *residual, *weight;
+  float *out, *total;
+  int64_t rows, hidden;
+  float eps;
+};
+
+// One layer of the cache, `[pages, kv_heads, 2, page_size, head_dim]`.
+struct Cache {
+  void* data;
+  Type type;
+  int64_t pages, kv_heads, page_size, head_dim;
+};
+
+struct RotaryCall {
+  const float *qkv, *rotation;
+  const float* head_norms;  // [2, head_dim], or null
+  const int32_t* destinations;
+  float* queries;
+  Cache cache;
+  int64_t rows, heads;
+  float eps;
+};
+
+// Queries of one sequence that share a KV head are numbered `token * group + head in the group`.
+struct QueryTile {
+  const int32_t* pages;
+  int64_t first_row, first_position;  // of the sequence's first token in this step
+  int64_t begin, end;
+};
+
+constexpr int64_t kMaxTileQueries = 48;
+
+struct AttentionCall {
+  const float* queries;
+  float* out;
+  Cache cache;
+  const QueryTile* tiles;
+  int64_t tile_count, heads;
+  int64_t reach;  // how many positions a query sees
+  float scale;
+};
+
+struct SampleCall {
+  const float *logits, *temperature, *top_p, *min_p;
+  const int32_t* top_k;
+  const uint32_t* keys;
+  int32_t* tokens;
+  float* floors;
+  int64_t rows, vocabulary;
+};
+
+struct LogsumexpCall {
+  const float* logits;
+  float* out;
+  int64_t rows, vocabulary;
+};
+
+// The kernels as compiled for one instruction set.
+struct Kernels {
+  void (*matmul)(const MatmulCall&);
+  void (*rms_norm)(const NormCall&);
+  void (*rotate_and_store)(const RotaryCall&);
+  void (*attention)(const AttentionCall&);
+  void (*sample)(const SampleCall&);
+  void (*logsumexp)(const LogsumexpCall&);
+  float (*read_memory)(const float* data, int64_t count);
+  float (*multiply_in_registers)(int64_t count);
+};
+
+extern const Kernels portable, avx2, avx512;
+
+}  // namespace pallas_kernels

@@ -1,0 +1,242 @@
+// The FFI handlers. Each checks every shape and index that its kernel will follow, then calls it.
+
+#include <algorithm>
+#include <cstring>
+#include <initializer_list>
+#include <limits>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "pallas_kernels/native/host.h"
+#include "pallas_kernels/native/pool.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace pallas_kernels {
+namespace {
+
+namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
+using Scalar = ffi::BufferR0<ffi::S32>;
+template <size_t Rank> using Floats = ffi::Buffer<ffi::F32, Rank>;
+template <size_t Rank> using Ints = ffi::Buffer<ffi::S32, Rank>;
+template <class Buffer> using Out = ffi::Result<Buffer>;
+
+constexpr int64_t kAnySize = -1;
+
+[[noreturn]] void refuse(const std::string& message) { throw std::invalid_argument(message); }
+
+int64_t within(const char* name, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return value;
+  refuse(std::string(name) + " must be from " + std::to_string(low) + " to " + std::to_string(high) + ", got " +
+         std::to_string(value));
+}
+
+template <class Sizes> std::string describe(const Sizes& sizes) {
+  std::string text;
+  for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
+  return "[" + text + "]";
+}
+
+template <class Buffer> void expect_shape(const char* name, const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  const auto actual = buffer.dimensions();
+  const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAnySize || size == wanted; };
+  if (std::equal(actual.begin(), actual.end(), shape.begin(), shape.end(), fits)) return;
+  refuse(std::string(name) + " must have shape " + describe(shape) + ", got " + describe(actual));
+}
+
+template <class Buffer> int64_t size(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
+
+template <class Buffer> int64_t real_rows(Scalar rows, const Buffer& x) {
+  return within("rows", *rows.typed_data(), 0, size(x, 0));
+}
+
+// Entry `layer` of a stack.
+template <class Buffer> void* at_layer(const Buffer& stack, Scalar layer) {
+  const int64_t layers = size(stack, 0), index = within("layer", *layer.typed_data(), 0, layers - 1);
+  return static_cast<char*>(stack.untyped_data()) + stack.size_bytes() / layers * index;
+}
+
+// An optional argument is passed as an empty array.
+template <size_t Rank>
+const float* optional_at_layer(const char* name, Floats<Rank> stack, std::initializer_list<int64_t> shape, Scalar layer) {
+  if (stack.element_count() == 0) return nullptr;
+  expect_shape(name, stack, shape);
+  return static_cast<const float*>(at_layer(stack, layer));
+}
+
+Type type_of(const char* name, Any buffer) {
+  if (buffer.element_type() == ffi::BF16) return Type::kBFloat16;
+  if (buffer.element_type() == ffi::F16) return Type::kFloat16;
+  if (buffer.element_type() == ffi::F32) return Type::kFloat32;
+  refuse(std::string(name) + " must be bfloat16, float16 or float32");
+}
+
+const Kernels& kernels(int64_t isa) {
+  if (const Kernels* found = kernels_for(isa)) return *found;
+  refuse("this program was compiled for an instruction set that this CPU lacks; compile it again here");
+}
+
+Cache cache_at(Any cache, Scalar layer) {
+  expect_shape("the cache", cache, {kAnySize, kAnySize, kAnySize, 2, kAnySize, kAnySize});
+  const int64_t page_size = size(cache, 4), head_dim = size(cache, 5);
+  if (page_size < kLanes || page_size & (page_size - 1)) {
+    refuse("the page size must be a power of two of at least 16, got " + std::to_string(page_size));
+  }
+  if (cache.element_count() == 0 || head_dim % 2) {
+    refuse("the cache must not be empty and its head size must be even, got " + describe(cache.dimensions()));
+  }
+  return {at_layer(cache, layer), type_of("the cache", cache), size(cache, 1), size(cache, 2), page_size, head_dim};
+}
+
+void matmul(Floats<2> x, Any weights, Floats<2> bias, Scalar layer, Scalar rows, Out<Floats<2>> out, int64_t isa,
+            bool gated) {
+  const int64_t inputs = size(x, 1), features = size(*out, 1);
+  const int64_t panels = 2 * ceil_div(features, gated ? kLanes : 2 * kLanes);
+  expect_shape("packed weights for these inputs and features", weights, {kAnySize, panels, inputs, kLanes});
+  kernels(isa).matmul({x.typed_data(), at_layer(weights, layer), type_of("weights", weights),
+                       optional_at_layer("bias", bias, {kAnySize, features}, layer), out->typed_data(),
+                       real_rows(rows, x), inputs, features, gated});
+}
+
+template <class T> void copy_row(const void* weights, int64_t id, int64_t inputs, bool paired, void* out, int64_t row) {
+  const int lane = id % kLanes;
+  const T* from = static_cast<const T*>(weights) + (id - lane) * inputs + (paired ? paired_slot(lane) : lane);
+  for (int64_t k = 0; k < inputs; ++k) static_cast<T*>(out)[row * inputs + k] = from[k * kLanes];
+}
+
+void take_rows(Any weights, Ints<1> ids, Out<Any> out) {
+  const int64_t inputs = size(*out, 1), count = size(ids, 0);
+  expect_shape("packed weights for these features", weights, {1, kAnySize, inputs, kLanes});
+  const Type type = type_of("weights", weights);
+  for (int64_t row = 0; row < count; ++row) within("a token id", ids.typed_data()[row], 0, size(weights, 1) * kLanes - 1);
+  const auto copy = type == Type::kFloat32 ? copy_row<uint32_t> : copy_row<uint16_t>;
+  parallel_for(ceil_div(count, kLanes), [&](int64_t task) {
+    for (int64_t row = task * kLanes; row < std::min(count, (task + 1) * kLanes); ++row) {
+      copy(weights.untyped_data(), ids.typed_data()[row], inputs, type == Type::kBFloat16, out->untyped_data(), row);
+    }
+  });
+}
+
+void rms_norm(Floats<2> x, Floats<2> residual, Floats<2> weights, Scalar layer, Scalar rows, Out<Floats<2>> out,
+              Out<Floats<2>> total, int64_t isa, float eps) {
+  const int64_t hidden = within("the hidden size", size(x, 1), 1, std::numeric_limits<int32_t>::max());
+  expect_shape("residual", residual, {size(x, 0), hidden});
+  expect_shape("weights", weights, {kAnySize, hidden});
+  kernels(isa).rms_norm({x.typed_data(), residual.typed_data(), static_cast<const float*>(at_layer(weights, layer)),
+                         out->typed_data(), total->typed_data(), real_rows(rows, x), hidden, eps});
+}
+
+// The first argument is the cache, which is the same buffer as the result `stack`.
+void rotate_and_store(Any, Floats<2> qkv, Floats<2> rotation, Floats<3> head_norms, Ints<1> destinations, Scalar layer,
+                      Scalar rows, Out<Floats<3>> queries, Out<Any> stack, int64_t isa, float eps) {
+  const Cache cache = cache_at(*stack, layer);
+  const int64_t tokens = size(qkv, 0), heads = size(*queries, 1), count = real_rows(rows, qkv);
+  expect_shape("qkv", qkv, {tokens, (heads + 2 * cache.kv_heads) * cache.head_dim});
+  expect_shape("rotation", rotation, {tokens, cache.head_dim});
+  expect_shape("destinations", destinations, {tokens});
+  for (int64_t row = 0; row < count; ++row) {
+    within("a destination", destinations.typed_data()[row], -1, cache.pages * cache.page_size - 1);
+  }
+  const float* norms = optional_at_layer("head_norms", head_norms, {kAnySize, 2, cache.head_dim}, layer);
+  kernels(isa).rotate_and_store({qkv.typed_data(), rotation.typed_data(), norms, destinations.typed_data(),
+                                 queries->typed_data(), cache, count, heads, eps});
+}
+
+void attention(Floats<3> queries, Any stack, Ints<1> query_starts, Ints<1> kv_lengths, Ints<2> page_table, Scalar layer,
+               Scalar window, Out<Floats<3>> out, int64_t isa, float scale) {
+  const Cache cache = cache_at(stack, layer);
+  const int64_t heads = size(queries, 1), group = heads / cache.kv_heads, sequences = size(kv_lengths, 0);
+  expect_shape("queries", queries, {kAnySize, std::max<int64_t>(group, 1) * cache.kv_heads, cache.head_dim});
+  expect_shape("query_starts", query_starts, {sequences + 1});
+  expect_shape("page_table", page_table, {sequences, kAnySize});
+  const int64_t reach = *window.typed_data() > 0 ? *window.typed_data() : std::numeric_limits<int32_t>::max();
+  const int32_t* starts = query_starts.typed_data();
+
+  std::vector<QueryTile> whole, tiles;
+  int64_t total = 0;
+  for (int64_t i = 0; i < sequences; ++i) {
+    const int64_t start = within("a query start", starts[i], 0, size(queries, 0));
+    const int64_t count = within("a query start", starts[i + 1], start, size(queries, 0)) - start;
+    const int64_t length = kv_lengths.typed_data()[i];
+    if (count == 0 || length == 0) continue;
+    within("a sequence's length", length, count, size(page_table, 1) * cache.page_size);
+    const int32_t* pages = page_table.typed_data() + i * size(page_table, 1);
+    const int64_t first_key = std::max<int64_t>(length - count + 1 - reach, 0);
+    for (int64_t page = first_key / cache.page_size; page * cache.page_size < length; ++page) {
+      within("a page id", pages[page], 0, cache.pages - 1);
+    }
+    whole.push_back({pages, start, length - count, 0, count * group});
+    total += count * group * cache.kv_heads;
+  }
+  // Smaller tiles when there would otherwise be idle threads. The last queries see the most keys, so they go first.
+  const int64_t step = std::clamp<int64_t>(total / thread_count(), 1, kMaxTileQueries);
+  for (const QueryTile& sequence : whole) {
+    for (int64_t begin = (sequence.end - 1) / step * step; begin >= 0; begin -= step) {
+      QueryTile& tile = tiles.emplace_back(sequence);
+      tile.begin = begin, tile.end = std::min(begin + step, sequence.end);
+    }
+  }
+  kernels(isa).attention(
+      {queries.typed_data(), out->typed_data(), cache, tiles.data(), int64_t(tiles.size()), heads, reach, scale});
+}
+
+void sample(Floats<2> logits, Floats<1> temperature, Ints<1> top_k, Floats<1> top_p, Floats<1> min_p,
+            ffi::BufferR2<ffi::U32> keys, Scalar rows, Out<Ints<1>> tokens, Out<Floats<1>> floors, int64_t isa) {
+  const int64_t padded = size(logits, 0), count = real_rows(rows, logits);
+  expect_shape("temperature", temperature, {padded});
+  expect_shape("top_k", top_k, {padded});
+  expect_shape("top_p", top_p, {padded});
+  expect_shape("min_p", min_p, {padded});
+  expect_shape("keys", keys, {padded, 2});
+  kernels(isa).sample({logits.typed_data(), temperature.typed_data(), top_p.typed_data(), min_p.typed_data(),
+                       top_k.typed_data(), keys.typed_data(), tokens->typed_data(), floors->typed_data(), count,
+                       size(logits, 1)});
+  // Padding rows get a valid token, so that a caller may look all of them up.
+  std::fill(tokens->typed_data() + count, tokens->typed_data() + padded, 0);
+  std::fill(floors->typed_data() + count, floors->typed_data() + padded, 0);
+}
+
+void logsumexp(Floats<2> logits, Scalar rows, Out<Floats<1>> out, int64_t isa) {
+  kernels(isa).logsumexp({logits.typed_data(), out->typed_data(), real_rows(rows, logits), size(logits, 1)});
+}
+
+void allocate(Out<Any>) {}
+
+// Makes a handler of a function that throws.
+template <auto Function> struct Handler;
+template <class... Arguments, void (*Function)(Arguments...)> struct Handler<Function> {
+  static ffi::Error call(Arguments... arguments) {
+    try {
+      Function(arguments...);
+      return ffi::Error::Success();
+    } catch (const std::invalid_argument& error) {
+      return ffi::Error::InvalidArgument(error.what());
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(error.what());
+    }
+  }
+};
+
+}  // namespace
+
+#define HANDLER(name, binding)                                        \
+  EXPORT XLA_FFI_Error* pallas_##name(XLA_FFI_CallFrame* call_frame); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(pallas_##name, Handler<name>::call, ffi::Ffi::Bind() binding)
+
+HANDLER(matmul, .Arg<Floats<2>>().Arg<Any>().Arg<Floats<2>>().Arg<Scalar>().Arg<Scalar>()
+                .Ret<Floats<2>>().Attr<int64_t>("isa").Attr<bool>("gated"));
+HANDLER(take_rows, .Arg<Any>().Arg<Ints<1>>().Ret<Any>());
+HANDLER(rms_norm, .Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<2>>().Arg<Scalar>().Arg<Scalar>()
+                  .Ret<Floats<2>>().Ret<Floats<2>>().Attr<int64_t>("isa").Attr<float>("eps"));
+HANDLER(rotate_and_store, .Arg<Any>().Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<3>>().Arg<Ints<1>>()
+                          .Arg<Scalar>().Arg<Scalar>()
+                          .Ret<Floats<3>>().Ret<Any>().Attr<int64_t>("isa").Attr<float>("eps"));
+HANDLER(attention, .Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>().Arg<Scalar>().Arg<Scalar>()
+                   .Ret<Floats<3>>().Attr<int64_t>("isa").Attr<float>("scale"));
+HANDLER(sample, .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Ints<1>>().Arg<Floats<1>>().Arg<Floats<1>>()
+                .Arg<ffi::BufferR2<ffi::U32>>().Arg<Scalar>().Ret<Ints<1>>().Ret<Floats<1>>().Attr<int64_t>("isa"));
+HANDLER(logsumexp, .Arg<Floats<2>>().Arg<Scalar>().Ret<Floats<1>>().Attr<int64_t>("isa"));
+HANDLER(allocate, .Ret<Any>());
+
+}  // namespace pallas_kernels

@@ -1,0 +1,16 @@
+// Every kernel. setup.py compiles this file once per instruction set, with ISA defined as that set's name.
+
+#include "pallas_kernels/attention/cpu.h"
+#include "pallas_kernels/matmul/cpu.h"
+#include "pallas_kernels/native/ceilings.h"
+#include "pallas_kernels/norm/cpu.h"
+#include "pallas_kernels/rotary/cpu.h"
+#include "pallas_kernels/sampling/cpu.h"
+
+namespace pallas_kernels {
+
+const Kernels ISA = {
+    matmul, rms_norm, rotate_and_store, attention, sample, logsumexp, read_memory, multiply_in_registers,
+};
+
+}  // namespace pallas_kernels

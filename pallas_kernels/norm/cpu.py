@@ -1,0 +1,14 @@
+"""RMSNorm on a CPU. The kernel is in cpu.h."""
+
+import numpy as np
+from jax import Array
+
+from pallas_kernels.native.library import call, like
+
+
+def rms_norm(
+    x: Array, residual: Array, weights: Array, layer: Array | int, rows: Array | int, *, eps: float, isa: str
+) -> tuple[Array, Array]:
+    results = (like(x), like(residual))
+    out, total = call("rms_norm", results, (x, residual, weights), (layer, rows), isa=isa, eps=np.float32(eps))
+    return out, total
