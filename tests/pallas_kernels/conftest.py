@@ -30,3 +30,8 @@ def kernels(request):
         return load(name)
     except Unavailable as error:
         pytest.skip(str(error))
+
+
+def pytest_ignore_collect(collection_path):
+    """Files named `test_*_device.py` are collected only where there is a GPU."""
+    return (collection_path.name.endswith("_device.py") and jax.default_backend() != "gpu") or None

@@ -1,0 +1,27 @@
+"""What this device can do at best: the bandwidth of a copy, and the rate of a large matmul."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.gpu.timing import Record, Timed, normal, seconds
+
+
+@functools.cache
+def copy_bandwidth() -> float:
+    """Bytes read plus bytes written, per second."""
+    x, negate = normal((2**15, 2**15)), jax.jit(jnp.negative)
+    return 2 * x.nbytes / seconds(lambda: negate(x), 0.03)
+
+
+@functools.cache
+def matmul_rate() -> float:
+    """bfloat16 operations per second."""
+    x, *weights = (normal((8192, 8192), seed=seed) for seed in range(3))
+    return 2 * 8192**3 / Timed(lambda a, b: a @ b.T, (x,), weights).compile()()
+
+
+def run(record: Record) -> None:
+    record("copy of 2 GiB", gb_per_s=copy_bandwidth() / 1e9)
+    record("cuBLAS bfloat16 8192x8192x8192", tflops=matmul_rate() / 1e12)

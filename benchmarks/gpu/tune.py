@@ -1,0 +1,212 @@
+"""`python -m benchmarks.gpu.tune`: measures tile sizes on this GPU and saves them for the triton back end.
+
+Worker processes compile in parallel and take turns on the device. A candidate is rejected unless every row of its
+result has the bits that the default tiles give, at the largest row count.
+"""
+
+import argparse
+import collections
+import dataclasses
+import fcntl
+import functools
+import json
+import math
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from benchmarks.gpu import attention, candidates, matmul
+from benchmarks.gpu.timing import Timed, normal
+from pallas_kernels import Unavailable
+from pallas_kernels.backends.triton import build, find_target
+from pallas_kernels.matmul import triton as kernel
+from pallas_kernels.sampling.noise import mix
+from pallas_kernels.triton_support import tile_sizes
+
+Trial = dict[str, Any]
+DECODE = ("decode 1 x 1024", "decode 16 x 2048", "decode 256 x 64..2000")
+PREFILL = ("prefill 16 x 512", "prefill 2 x 4096")
+
+
+def matmul_trials(matrix: matmul.Matrix) -> Iterator[Trial]:
+    counts = [count for count in candidates.ROW_COUNTS if matrix.role != "head" or count <= 512]
+    yield {"matrix": matrix, "tiles": "default", "cases": counts}
+    yield {"matrix": matrix, "tiles": "xla", "cases": counts}
+    for tiles in candidates.MATMUL:
+        if cases := [count for count in counts if candidates.suits(tiles, count, matrix.outputs)]:
+            yield {"matrix": matrix, "tiles": tiles, "cases": cases}
+
+
+def attention_trials(head_dim: int) -> Iterator[Trial]:
+    for order in candidates.ORDERS:
+        for part, cases in (("narrow", DECODE), ("wide", PREFILL)):
+            for tiles in ("default", *candidates.ATTENTION[part]):
+                yield {"head_dim": head_dim, "order": order, "part": part, "tiles": tiles, "cases": cases}
+
+
+@functools.lru_cache(maxsize=1)
+def weights_for(matrix: matmul.Matrix) -> Array:
+    attention.cache_for.cache_clear()  # attention's trials come first
+    return matmul.stack(matrix)
+
+
+def prepare(trial: Trial, case: Any) -> tuple[Timed, int]:
+    """What to time, and how many rows of its result are real."""
+    target, tiles = dataclasses.replace(find_target(), tuned={}), trial["tiles"]
+    if matrix := trial.get("matrix"):
+        ours = functools.partial(kernel.matmul, target, tiles=None if isinstance(tiles, str) else tiles)
+        op: Callable[..., Array] = kernel.xla_matmul if tiles == "xla" else ours
+        return matmul.timed(op, matrix, normal((case, matrix.inputs)), weights_for(matrix)), case
+    plain = tile_sizes.attention_sizes(target, trial["head_dim"], 2).narrow
+    sizes = {"keys": trial["order"][0], "split": trial["order"][1], "narrow": plain, "wide": plain}
+    sizes |= {} if tiles == "default" else {trial["part"]: tiles}
+    kernels = build(dataclasses.replace(target, tuned={"attention": {str(trial["head_dim"]): sizes}}))
+    workload = attention.WORKLOADS[case]
+    return attention.timed(kernels, workload, trial["head_dim"]), sum(workload.counts)
+
+
+@jax.jit
+def row_checksums(x: Array) -> Array:
+    bits = lax.bitcast_convert_type(x.reshape(len(x), -1).astype(jnp.float32), jnp.uint32)
+    return mix(bits + jnp.arange(bits.shape[1], dtype=jnp.uint32)).sum(axis=1)
+
+
+def work(trials: list[Trial], taken: Any, log: Path) -> None:
+    @contextmanager
+    def device() -> Iterator[Any]:
+        with log.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
+
+    while True:
+        with taken.get_lock():
+            index, taken.value = taken.value, taken.value + 1
+        if index >= len(trials):
+            return
+        for case in trials[index]["cases"]:
+            try:
+                timed, rows = prepare(trials[index], case)
+                arguments = (*timed.arguments, timed.variants[0])
+                once, measure = jax.jit(timed.function).lower(*arguments).compile(timed.options), timed.compile()
+                checksums = row_checksums.lower(once.out_info).compile()
+                with device():
+                    sums, seconds = np.asarray(checksums(once(*arguments))), measure()
+                counts = {rows, *(count for count in candidates.ROW_COUNTS if count < rows)}
+                result = {
+                    "us": seconds * 1e6,
+                    "rows": rows,
+                    "bits": {n: zlib.crc32(sums[:n].tobytes()) for n in counts},
+                }
+            except Exception as error:
+                result = {"error": repr(error)[:300]}
+            with device() as file:
+                trial = {key: value for key, value in trials[index].items() if key != "cases"}
+                print(json.dumps({**trial, "case": case, **result}), file=file)
+            if "error" in result:
+                break
+
+
+def choose(results: list[Trial], tuned: dict[str, Any]) -> dict[str, Any]:
+    """Adds the fastest tiles among those that keep every bit to `tuned`."""
+    results = [result for result in results if "error" not in result]
+    for matrix in {tuple(result["matrix"]) for result in results if "matrix" in result}:
+        tried, key = [r for r in results if tuple(r.get("matrix", ())) == matrix], tile_sizes.matmul_key(*matrix[:2])
+        expected = max((r for r in tried if r["tiles"] == "default"), key=lambda r: r["rows"])["bits"]
+        kept = [r for r in tried if isinstance(r["tiles"], list) and r["bits"].items() <= expected.items()]
+        best = {r["rows"]: r for r in sorted(kept, key=lambda r: -r["us"])}
+        tuned.setdefault("matmul", {})[key] = {str(rows): best[rows]["tiles"] for rows in sorted(best)}
+        wins = [r["rows"] for r in tried if r["tiles"] == "xla" and r["us"] < 0.97 * best.get(r["rows"], r)["us"]]
+        tuned.setdefault("xla_is_faster", {})[key] = sorted(wins)
+    for head_dim in {result["head_dim"] for result in results if "head_dim" in result}:
+        if sizes := choose_attention([result for result in results if result.get("head_dim") == head_dim]):
+            tuned.setdefault("attention", {})[str(head_dim)] = sizes
+    return tuned
+
+
+def choose_attention(results: list[Trial]) -> dict[str, Any] | None:
+    """The order of sums and the tiles with the least geometric mean time over all the cases."""
+    expected = {(*r["order"], r["case"]): r["bits"] for r in results if r["tiles"] == "default"}
+    logs = collections.defaultdict(list)
+    for r in results:
+        if r["tiles"] != "default" and r["bits"] == expected.get((*r["order"], r["case"])):
+            logs[tuple(r["order"]), r["part"], tuple(r["tiles"])].append(math.log(r["us"]))
+    options = [
+        (sum(decode) + sum(prefill), order, narrow, wide)
+        for (order, part, narrow), decode in logs.items()
+        if part == "narrow" and len(decode) == len(DECODE)
+        for (other_order, other_part, wide), prefill in logs.items()
+        if (other_order, other_part) == (order, "wide") and len(prefill) == len(PREFILL)
+    ]
+    if not options:
+        return None
+    _, (keys, split), narrow, wide = min(options)
+    return {"keys": keys, "split": split, "narrow": narrow, "wide": wide}
+
+
+def parse_matrix(text: str) -> matmul.Matrix:
+    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)(?::(gated|head))?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not OUTPUTSxINPUTS, with :gated or :head after it or not")
+    return matmul.Matrix(int(match[1]), int(match[2]), match[3] or "plain")
+
+
+def save(tuned: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    text = json.dumps(tuned, indent=1, sort_keys=True)
+    path.write_text(re.sub(r"\[[^\[\]]*\]", lambda match: json.dumps(json.loads(match[0])), text) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.tune", description=__doc__)
+    parser.add_argument(
+        "--matrices",
+        nargs="*",
+        type=parse_matrix,
+        default=list(matmul.LLAMA_8B.values()),
+        help="such as 6144x4096 28672x4096:gated 128256x4096:head (default: Llama-3.1-8B's)",
+    )
+    parser.add_argument("--head-dims", nargs="*", type=int, default=[128])
+    parser.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="each takes about 4 GB of the GPU"
+    )
+    parser.add_argument("--seconds", type=float, default=1800, help="stop then, and choose among what was measured")
+    parser.add_argument("--log", type=Path, help="keep every measurement here, as JSON lines")
+    arguments = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share the device
+    try:
+        find_target()
+    except Unavailable as error:
+        parser.exit(1, f"{error}\n")
+
+    trials = [trial for head_dim in arguments.head_dims for trial in attention_trials(head_dim)]
+    trials += [trial for matrix in arguments.matrices for trial in matmul_trials(matrix)]
+    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + arguments.seconds
+    with tempfile.TemporaryDirectory() as folder:
+        log, taken = arguments.log or Path(folder, "log.jsonl"), context.Value("i", 0)
+        log.write_text("")
+        workers = [context.Process(target=work, args=(trials, taken, log)) for _ in range(arguments.jobs)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join(max(deadline - time.monotonic(), 0))
+            worker.kill()
+        results = [json.loads(line) for line in log.read_text().splitlines()]
+    kind = jax.local_devices()[0].device_kind
+    save(choose(results, tile_sizes.read(kind)), tile_sizes.path_for(kind))
+    failed, planned = sum("error" in result for result in results), sum(len(trial["cases"]) for trial in trials)
+    print(f"measured {len(results) - failed} of {planned} cases ({failed} failed); wrote {tile_sizes.path_for(kind)}")
+
+
+if __name__ == "__main__":
+    main()

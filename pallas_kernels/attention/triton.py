@@ -1,0 +1,306 @@
+"""Ragged paged attention in Triton.
+
+Layout: a tile's rows are tokens times the query heads of one KV head, so a group reads its keys and values once.
+Grid: programs take (work item, KV head) pairs in turn from the lists of `triton_plan`, and stop at a list's end.
+Sums: keys are walked in blocks aligned to absolute position. The running softmax restarts at every multiple of the
+split size, and the splits are folded from first to last: by `_merge` for narrow items, whose splits run in parallel,
+and in the loop for wide ones. Both are one source, and a block or split that a row cannot see leaves its sums as they
+were. So a token's bits are the same in decode, in any prefill chunk and in any batch.
+"""
+
+# Triton gives a meaning to the annotations of a kernel, so its tensors have none.
+# ruff: noqa: ANN001, ANN202
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax import Array
+
+from pallas_kernels.attention import triton_plan
+from pallas_kernels.attention.reference import RaggedBatch
+from pallas_kernels.triton_support.target import Read, Target, Update, Window, Write, check_float, scalar
+from pallas_kernels.triton_support.tile_sizes import AttentionSizes, AttentionTiles, attention_sizes
+
+FIELDS = tl.constexpr(triton_plan.FIELDS)
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
+MAX_HEAD_DIM = 256
+
+
+class Plan(NamedTuple):
+    page_table: Array
+    work: triton_plan.Work
+
+
+def plan_attention(
+    target: Target, batch: RaggedBatch, *, tokens: int, heads: int, cache_shape: tuple[int, ...]
+) -> Plan:
+    _, _, kv_heads, _, page_size, head_dim = cache_shape
+    if heads % kv_heads:
+        raise ValueError(f"{heads} query heads are not a multiple of {kv_heads} KV heads")
+    if head_dim > MAX_HEAD_DIM:
+        raise ValueError(
+            f"head size {head_dim} is over the Triton kernels' limit of {MAX_HEAD_DIM}; use the reference kernels"
+        )
+    if page_size < 16 or page_size & (page_size - 1):
+        raise ValueError(f"page size {page_size} is not a power of two of at least 16")
+    sizes, group = attention_sizes(target, head_dim, 2), heads // kv_heads
+    tiles = (_tile_rows(sizes.narrow, group) // group, _tile_rows(sizes.wide, group) // group)
+    return Plan(batch.page_table, triton_plan.list_work(batch, tokens, page_size, sizes.split, *tiles))
+
+
+def attention(
+    target: Target,
+    queries: Array,
+    cache: Array,
+    layer: Array | int,
+    plan: Plan,
+    *,
+    scale: float,
+    window: Array | int = 0,
+) -> Array:
+    tokens, heads, head_dim = queries.shape
+    _, pages, kv_heads, _, page_size, _ = cache.shape
+    check_float("queries", queries.dtype)
+    if head_dim != cache.shape[-1]:
+        raise ValueError(f"queries have head size {head_dim}, but the cache has {cache.shape[-1]}")
+    sizes = attention_sizes(target, head_dim, max(queries.dtype.itemsize, cache.dtype.itemsize))
+    slots = triton_plan.scratch_slots(tokens, plan.page_table, page_size, sizes.split)
+    layer, window = scalar(layer), scalar(window)
+    shared = {"DIM": head_dim, "DIMS": max(triton.next_power_of_2(head_dim), 16), "SPLIT": sizes.split}
+
+    def attend(
+        items: Array, most: int, tiles: AttentionTiles, wide: bool, *outputs: Array | Update | Write
+    ) -> list[Array]:
+        keys, values = _windows(target, cache, sizes, tiles)
+        return target.launch(
+            _attend,
+            queries,
+            Read(cache, keys),
+            Read(cache, values),
+            plan.page_table,
+            items,
+            layer,
+            window,
+            len(items) - 1,
+            pages,
+            plan.page_table.shape[1],
+            *outputs,
+            grid=(min(min(len(items) - 1, most) * kv_heads, tiles.programs * target.processors),),
+            warps=tiles.warps,
+            stages=tiles.stages,
+            KV_HEADS=kv_heads,
+            GROUP=heads // kv_heads,
+            PAGE=page_size,
+            ROWS=_tile_rows(tiles, heads // kv_heads),
+            KEYS=sizes.keys,
+            SCALE=float(scale) * math.log2(math.e),
+            WIDE=wide,
+            COPY=keys is not None,
+            **shared,
+        )
+
+    scratch = Write((max(slots, 1), heads, head_dim), jnp.float32), Write((max(slots, 1), heads, 2), jnp.float32)
+    out, partial, statistics = attend(
+        plan.work.narrow, 4 * tokens, sizes.narrow, False, Write(queries.shape, queries.dtype), *scratch
+    )
+    if (merges := plan.work.merges) is not None:
+        block = min(triton.next_power_of_2(heads), 4)
+        parts = triton.cdiv(heads, block)
+        (out,) = target.launch(
+            _merge,
+            partial,
+            statistics,
+            merges,
+            window,
+            len(merges) - 1,
+            Update(out),
+            grid=(min(len(merges) - 1, triton.cdiv(8 * target.processors, parts)), parts),
+            HEADS=heads,
+            BLOCK=block,
+            **shared,
+        )
+    if (wide := plan.work.wide) is not None:
+        expected = tokens * (heads // kv_heads) // sizes.wide.rows + 16
+        (out,) = attend(wide, expected, sizes.wide, True, Update(out), layer, layer)
+    return out
+
+
+def _tile_rows(tiles: AttentionTiles, group: int) -> int:
+    return max(tiles.rows, triton.next_power_of_2(group))
+
+
+def _windows(target: Target, cache: Array, sizes: AttentionSizes, tiles: AttentionTiles) -> tuple[Window | None, ...]:
+    """Views of the cache for the copy engine, if a block of keys lies in one page.
+
+    The view of the values is every run of one block's length. Starting part of the way into a run makes the engine
+    fill the end of the block with zeros, which keeps stale entries, NaN perhaps, out of the product.
+    """
+    page_size, head_dim = cache.shape[-2:]
+    entries, width = cache.size // head_dim, max(triton.next_power_of_2(head_dim), 16)
+    if not (target.copy_engine and tiles.copy_engine) or page_size < sizes.keys or head_dim % 8 or entries >= 2**31:
+        return None, None
+    runs = Window((entries - sizes.keys + 1, sizes.keys, head_dim), (head_dim, head_dim, 1), (1, sizes.keys, width))
+    return Window((entries, head_dim), (head_dim, 1), (sizes.keys, width)), runs
+
+
+@triton.jit
+def _fold(peak, mass, weighted, next_peak, next_mass, next_weighted):
+    top = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - top), tl.exp2(next_peak - top)
+    return top, mass * old + next_mass * new, weighted * old[:, None] + next_weighted * new[:, None]
+
+
+@triton.jit
+def _normalize(mass, weighted):
+    return weighted * (1.0 / mass)[:, None]
+
+
+@triton.jit
+def _reach(window_at):
+    window = tl.load(window_at)
+    return tl.where(window > 0, window, 1 << 30)
+
+
+@triton.jit
+def _attend(
+    queries,
+    keys,
+    values,
+    page_table,
+    items,
+    layer_at,
+    window_at,
+    last_item,
+    pages,
+    max_pages,
+    out,
+    partial,
+    statistics,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SCALE: tl.constexpr,
+    WIDE: tl.constexpr,
+    COPY: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    SPLIT: tl.constexpr,
+):
+    layer, reach = tl.load(layer_at), _reach(window_at)
+    token, member = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
+    column, key = tl.arange(0, DIMS)[None, :], tl.arange(0, KEYS)
+    task = tl.program_id(0)
+    item = items + task // KV_HEADS * FIELDS
+    count, row, position, sequence = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    split = tl.load(item + 4)
+    while count > 0:
+        kv_head = task % KV_HEADS
+        table = page_table + sequence.to(tl.int64) * max_pages
+        first, end = tl.maximum(position - reach + 1, 0), position + count
+        if not WIDE:
+            first, end = tl.maximum(first, split * SPLIT), tl.minimum(end, (split + 1) * SPLIT)
+        head = kv_head * GROUP + member
+        real = (token < count)[:, None] & (column < DIM)
+        at = ((row + token).to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None] * DIM + column
+        q = tl.load(queries + at, real, 0.0)
+
+        peak, mass = tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32)
+        weighted = tl.zeros((ROWS, DIMS), tl.float32)
+        all_peak, all_mass, all_weighted = peak, mass, weighted
+        next_page = tl.load(table + first // PAGE)
+        for block in range(first // KEYS, tl.cdiv(end, KEYS)):
+            start = block * KEYS
+            # Read a block ahead, the page id takes no stage of the pipeline from the keys and values.
+            page, next_page = next_page, tl.load(table + tl.minimum(start + KEYS, end - 1) // PAGE)
+            if COPY:
+                entry = ((layer * pages + page) * KV_HEADS + kv_head) * 2 * PAGE + start % PAGE
+                stale = tl.maximum(start + KEYS - end, 0)
+                k = keys.load([entry, 0])
+                v = tl.reshape(values.load([entry + PAGE - stale, stale, 0]), (KEYS, DIMS))
+            else:
+                held = (start + key >= first) & (start + key < end)
+                if PAGE < KEYS:
+                    page = tl.load(table + (start + key) // PAGE, held, 0)
+                entry = ((layer * pages + page).to(tl.int64) * KV_HEADS + kv_head) * 2 * PAGE + (start + key) % PAGE
+                k = tl.load(keys + entry[:, None] * DIM + column, held[:, None] & (column < DIM), 0.0)
+                v = tl.load(values + (entry[:, None] + PAGE) * DIM + column, held[:, None] & (column < DIM), 0.0)
+            scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+            if WIDE:
+                restart = (start % SPLIT == 0) & (start > first)
+                if restart:
+                    all_peak, all_mass, all_weighted = _fold(all_peak, all_mass, all_weighted, peak, mass, weighted)
+                    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
+            if (start + KEYS - 1 > position) | (position + count - start > reach):
+                behind = (position - start + token)[:, None] - key[None, :]
+                scores = tl.where(behind.to(tl.uint32) < reach.to(tl.uint32), scores, -float("inf"))
+            top = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+            weights = tl.exp2(tl.fma(scores, tl.full((1, 1), SCALE, tl.float32), -top[:, None]))
+            decay = tl.exp2(peak - top)
+            if WIDE:
+                decay = tl.where(restart, 0.0, decay)  # clears the sums at no cost
+            if q.dtype == tl.float32:  # here a sum's order would follow the tile's shape; a product's does not
+                added = tl.max(tl.dot(weights, tl.full((KEYS, 16), 1.0, tl.float32), input_precision="ieee"), 1)
+            else:
+                added = tl.sum(weights, 1)
+            peak, mass = top, mass * decay + added
+            weighted = tl.dot(weights.to(q.dtype), v.to(q.dtype), weighted * decay[:, None], input_precision="ieee")
+
+        if WIDE:
+            _, mass, weighted = _fold(all_peak, all_mass, all_weighted, peak, mass, weighted)
+            tl.store(out + at, _normalize(mass, weighted).to(out.dtype.element_ty), real)
+        else:
+            slot = tl.load(item + 5)
+            if slot < 0:
+                tl.store(out + at, _normalize(mass, weighted).to(out.dtype.element_ty), real)
+            else:
+                place = (slot + token * tl.load(item + 6)) * (KV_HEADS * GROUP) + head
+                tl.store(partial + place[:, None] * DIM + column, weighted, real)
+                tl.store(statistics + place * 2, peak, token < count)
+                tl.store(statistics + place * 2 + 1, mass, token < count)
+
+        task += tl.num_programs(0)
+        item = items + tl.minimum(task // KV_HEADS, last_item) * FIELDS
+        count, row, position, sequence = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+        split = tl.load(item + 4)
+
+
+@triton.jit
+def _merge(
+    partial,
+    statistics,
+    items,
+    window_at,
+    last_item,
+    out,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    SPLIT: tl.constexpr,
+):
+    reach = _reach(window_at)
+    head, column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DIMS)[None, :]
+    real = (head < HEADS)[:, None] & (column < DIM)
+    task = tl.program_id(0)
+    item = items + task * FIELDS
+    count, row, position, slot = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    while count > 0:
+        peak, mass = tl.full((BLOCK,), NO_PEAK, tl.float32), tl.zeros((BLOCK,), tl.float32)
+        weighted = tl.zeros((BLOCK, DIMS), tl.float32)
+        for split in tl.range(tl.maximum(position - reach + 1, 0) // SPLIT, position // SPLIT + 1, num_stages=6):
+            place = (slot + split) * HEADS + head
+            next_peak = tl.load(statistics + place * 2, head < HEADS, 0.0)
+            next_mass = tl.load(statistics + place * 2 + 1, head < HEADS, 1.0)
+            next_weighted = tl.load(partial + place[:, None] * DIM + column, real, 0.0)
+            peak, mass, weighted = _fold(peak, mass, weighted, next_peak, next_mass, next_weighted)
+        at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + column
+        tl.store(out + at, _normalize(mass, weighted).to(out.dtype.element_ty), real)
+
+        task += tl.num_programs(0)
+        item = items + tl.minimum(task, last_item) * FIELDS
+        count, row, position, slot = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)

@@ -1,0 +1,68 @@
+"""The back end for NVIDIA GPUs from Ampere on: Triton kernels, called through jax-triton."""
+
+import functools
+
+import jax
+import numpy as np
+from jax import lax
+
+from pallas_kernels.backends import Kernels, Unavailable
+from pallas_kernels.triton_support import tile_sizes
+from pallas_kernels.triton_support.target import Target
+
+INSTALL = 'install them with: pip install ".[cuda]"'
+
+
+def load(*, exact: bool = True) -> Kernels:
+    return build(find_target(), exact=exact)
+
+
+def find_target() -> Target:
+    """Describes this process's first GPU, or raises `Unavailable`."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        raise Unavailable(
+            f"the triton kernels need an NVIDIA GPU, but JAX runs on {device.device_kind}. "
+            f"If there is one, JAX lacks its CUDA packages; {INSTALL}"
+        )
+    try:
+        from pallas_kernels.triton_support import launch
+    except ImportError as error:
+        raise Unavailable(f"the triton kernels need triton and jax-triton ({error}); {INSTALL}") from error
+    major, minor = map(int, device.compute_capability.split("."))
+    if major < 8:
+        raise Unavailable(
+            f"the triton kernels need compute capability 8.0, and {device.device_kind} has {major}.{minor}; "
+            "use the reference kernels"
+        )
+    copy_engine = major >= 9 and launch.PASSES_DESCRIPTORS
+    return Target(10 * major + minor, device.core_count, copy_engine, launch.run, tile_sizes.read(device.device_kind))
+
+
+def build(target: Target, *, exact: bool = True) -> Kernels:
+    """The ops for `target`, which need not be a device of this machine."""
+    import triton
+
+    from pallas_kernels.attention import triton as attention
+    from pallas_kernels.matmul import triton as matmul
+    from pallas_kernels.norm import triton as norm
+    from pallas_kernels.rotary import triton as rotary
+    from pallas_kernels.sampling import triton as sampling
+
+    orders = {dim: (sizes["keys"], sizes["split"]) for dim, sizes in sorted(target.tuned.get("attention", {}).items())}
+    return Kernels(
+        name="triton",
+        numerics=f"triton {triton.__version__}, sm_{target.capability}, {'exact' if exact else 'fast'}, keys {orders}",
+        pack=matmul.pack,
+        matmul=functools.partial(matmul.matmul if exact else matmul.fastest_matmul, target),
+        take_rows=matmul.take_rows,
+        rms_norm=functools.partial(norm.rms_norm, target),
+        rotate_and_store=functools.partial(rotary.rotate_and_store, target),
+        plan_attention=functools.partial(attention.plan_attention, target),
+        attention=functools.partial(attention.attention, target),
+        sample=functools.partial(sampling.sample, target),
+        logsumexp=functools.partial(sampling.logsumexp, target),
+        allocate=lax.empty,
+        activation_dtype=np.dtype,
+        page_size=128,
+    )

@@ -1,0 +1,95 @@
+"""Compiles a kernel to PTX with jax-triton 0.3.1, in background threads, and keeps the result on disk.
+
+Products and sums are never contracted by the compiler, so that two builds of one expression round alike.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+from jax_triton import triton_lib
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.compiler import ASTSource
+
+THREADS = ThreadPoolExecutor(os.cpu_count(), "triton")  # the compiler's passes release the GIL
+
+
+class Variant(NamedTuple):
+    """All that a kernel's machine code depends on."""
+
+    kernel: Any
+    types: tuple[str, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+    stages: int
+    capability: int
+
+    def source(self) -> ASTSource:
+        names = [parameter.name for parameter in self.kernel.params]
+        signature = dict(zip(names, self.types + ("constexpr",) * len(self.constants), strict=True))
+        aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(self.types) if name.startswith("*")}
+        return ASTSource(self.kernel, signature, dict(self.constants), aligned)
+
+
+class Binary(NamedTuple):
+    name: str
+    ptx: str
+    shared_bytes: int
+    layouts: list[dict[str, Any]]  # of each descriptor's blocks in shared memory
+
+
+def options(warps: int, stages: int) -> dict[str, Any]:
+    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pallas_kernels", "triton")
+
+
+@functools.cache
+def start(variant: Variant) -> Future[Binary]:
+    identity = (variant.source().hash(), options(variant.warps, variant.stages), variant.capability, triton.__version__)
+    return THREADS.submit(_read_or_compile, variant, hashlib.sha256(repr(identity).encode()).hexdigest())
+
+
+def _read_or_compile(variant: Variant, key: str) -> Binary:
+    path = cache_folder() / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError, TypeError):  # absent or damaged
+        return Binary(*json.loads(path.read_text()))
+    binary = _compile(variant)
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump(binary, file)
+        os.replace(file.name, path)
+    return binary
+
+
+class _Backend(CUDABackend):
+    """Keeps the descriptors' layouts, which jax-triton 0.3.1 drops."""
+
+    def make_ttgir(self, module: Any, metadata: dict[str, Any], *settings: Any) -> Any:
+        module = super().make_ttgir(module, metadata, *settings)
+        self.layouts = metadata["tensordesc_meta"]
+        return module
+
+
+def _compile(variant: Variant) -> Binary:
+    backend, context = _Backend(GPUTarget("cuda", variant.capability, 32)), ir.context()
+    settings = backend.parse_options(options(variant.warps, variant.stages))
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    module = variant.source().make_ir(
+        backend.target, settings, backend.get_codegen_implementation(settings), backend.get_module_map(), context
+    )
+    built = triton_lib.compile_ttir_inplace(module, backend, settings, variant.capability, "cuda")
+    return Binary(built.name, built.binary, built.shared_mem_bytes, backend.layouts)

@@ -1,0 +1,151 @@
+"""Turns a `Launch` into an XLA custom call through jax-triton. All differences between its versions are here.
+
+From 0.4, jax-triton passes tensor descriptors and calls the entry point that XLA can record in a CUDA graph. 0.3.1
+does neither, although jaxlib's half of it can. So there jax-triton compiles the kernel and this module emits the call.
+"""
+
+import functools
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import jax_triton
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax_triton import triton_lib
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.compiler import ASTSource
+
+from pallas_kernels.triton_support import compiler
+from pallas_kernels.triton_support.compiler import Variant, options
+from pallas_kernels.triton_support.target import DTYPE_NAMES, Launch, Read, Update, Window, Write
+
+runtime = triton_lib.triton_kernel_call_lib
+PASSES_DESCRIPTORS = hasattr(runtime, "create_tma_descriptor_parameter")  # not in jaxlib 0.10
+
+
+def run(launch: Launch, capability: int) -> list[Array]:
+    return (_call if hasattr(triton_lib, "TensorDescriptor") else _emit_call)(launch, capability)
+
+
+def source(launch: Launch) -> ASTSource:
+    """The kernel with its argument types and constants, as Triton's compiler takes it."""
+    return _variant(launch, 0).source()
+
+
+def _call(launch: Launch, capability: int) -> list[Array]:
+    operands, results = [], []
+    for argument in launch.arguments:
+        if isinstance(argument, int):
+            operands.append(argument)
+            continue
+        buffer: Any = lax.empty(argument.shape, argument.dtype) if isinstance(argument, Write) else argument.array
+        if not isinstance(argument, Read):
+            buffer = jax.new_ref(buffer)
+            results.append(buffer)
+        window = _window(argument)
+        operands.append(
+            triton_lib.TensorDescriptor(buffer, window.shape, window.strides, window.block) if window else buffer
+        )
+    jax_triton.triton_call(
+        *operands,
+        kernel=launch.kernel,
+        out_type=(),
+        grid=launch.grid,
+        name=launch.kernel.__name__,
+        compute_capability=capability,
+        backend_options=options(launch.warps, launch.stages),
+        **launch.constants,
+    )
+    return [jax.freeze(result) for result in results]
+
+
+class _Call(NamedTuple):
+    variant: Variant
+    grid: tuple[int, ...]
+    parameters: tuple[int | Window | None, ...]  # None is a pointer
+    results: tuple[jax.ShapeDtypeStruct, ...]
+    aliases: tuple[tuple[int, int], ...]
+
+
+def _emit_call(launch: Launch, capability: int) -> list[Array]:
+    # The runtime hands out buffers in order, inputs first. Aliases of inputs go last, where no parameter takes them.
+    inputs = [a for a in launch.arguments if isinstance(a, Read | Update)]
+    updated = [i for i, a in enumerate(inputs) if isinstance(a, Update)]
+    written = [a for a in launch.arguments if isinstance(a, Write)]
+    made: list[Any] = [*written, *(inputs[i].array for i in updated)]
+    call = _Call(
+        _variant(launch, capability),
+        launch.grid,
+        tuple(a if isinstance(a, int) else _window(a) for a in launch.arguments),
+        tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in made),
+        tuple((i, len(written) + n) for n, i in enumerate(updated)),
+    )
+    compiler.start(call.variant)  # only lowering waits for it, so all of a program's kernels compile at once
+    results = _call_p.bind(*(a.array for a in inputs), call=call)
+    return [*results[len(written) :], *results[: len(written)]]
+
+
+def _lower(context: Any, *operands: Any, call: _Call) -> Any:
+    rule = jax.ffi.ffi_lowering("triton_kernel_call_ffi", operand_output_aliases=dict(call.aliases))
+    return rule(context, *operands, opaque=_serialize(call))
+
+
+_call_p = Primitive("triton_launch")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(lambda *_, call: [jax.core.ShapedArray(r.shape, r.dtype) for r in call.results])
+_call_p.def_impl(jax.jit(_call_p.bind, static_argnames="call"))
+mlir.register_lowering(_call_p, _lower, platform="cuda")
+
+
+@functools.cache
+def _serialize(call: _Call) -> bytes:
+    variant, binary = call.variant, compiler.start(call.variant).result()
+    parameters, layouts = [], iter(binary.layouts)
+    for parameter in call.parameters:
+        if parameter is None:
+            parameters.append(runtime.create_array_parameter(0, 16))
+        elif isinstance(parameter, Window):
+            parameters += _descriptor_parameters(parameter, next(layouts))
+        else:
+            parameters.append(runtime.create_scalar_parameter(int(parameter), "i32"))
+    kernel = runtime.TritonKernel(
+        binary.name, variant.warps, 1, binary.shared_bytes, binary.ptx, "", variant.capability
+    )
+    described = runtime.TritonKernelCall(kernel, *(*call.grid, 1, 1)[:3], parameters)
+    return zlib.compress(described.to_proto(binary.name, b""), 1)
+
+
+def _descriptor_parameters(window: Window, layout: dict[str, Any]) -> list[Any]:
+    descriptor = runtime.create_tma_descriptor_parameter(
+        elem_type=TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]],
+        swizzle=layout["swizzle"],
+        shape=window.shape,
+        strides=window.strides,
+        block_shape=layout["block_size"],
+        oob_fill=0,
+    )
+    sizes = [runtime.create_scalar_parameter(size, "i32") for size in window.shape]
+    return [descriptor, *sizes, *(runtime.create_scalar_parameter(stride, "i64") for stride in window.strides)]
+
+
+def _variant(launch: Launch, capability: int) -> Variant:
+    constants = tuple(launch.constants.items())
+    return Variant(launch.kernel, _types(launch), constants, launch.warps, launch.stages, capability)
+
+
+def _types(launch: Launch) -> tuple[str, ...]:
+    def name(argument: Read | Update | Write | int) -> str:
+        if isinstance(argument, int):
+            return "i32"
+        element = DTYPE_NAMES[np.dtype(argument.dtype if isinstance(argument, Write) else argument.array.dtype)]
+        window = _window(argument)
+        return f"tensordesc<{element}[{','.join(map(str, window.block))}]>" if window else f"*{element}"
+
+    return tuple(map(name, launch.arguments))
+
+
+def _window(argument: Read | Update | Write) -> Window | None:
+    return None if isinstance(argument, Update) else argument.window

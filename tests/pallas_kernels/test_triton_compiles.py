@@ -1,0 +1,127 @@
+"""The Triton kernels at production shapes, compiled for GPUs that are not here."""
+
+import functools
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_kernels import RaggedBatch, Unavailable, load
+from pallas_kernels.backends.triton import build
+from pallas_kernels.triton_support import tile_sizes
+from pallas_kernels.triton_support.target import Target, Update, Write
+from tests.pallas_kernels.triton_interpreter import H100
+
+triton = pytest.importorskip("triton")
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.fixture
+def launch(monkeypatch, tmp_path):
+    if importlib.util.find_spec("jax_cuda13_plugin") is None and importlib.util.find_spec("jax_cuda12_plugin") is None:
+        pytest.skip("jax-triton does not import without JAX's CUDA plugin: pip install --no-deps jax-cuda13-plugin")
+    module = pytest.importorskip("pallas_kernels.triton_support.launch")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # importing jax-triton 0.3.1 empties it
+    return module
+
+
+def llama_step(kernels, tokens, dtype=jnp.bfloat16, head_dim=128):
+    """Traces two steps of two layers of Llama-3.1-8B, nested as the engine nests them."""
+    hidden, heads, kv_heads, inner, vocabulary, sequences = 4096, 32, 8, 14336, 128256, min(tokens, 512)
+    shapes = {
+        "qkv": (2, (heads + 2 * kv_heads) * head_dim, hidden),
+        "out": (2, hidden, heads * head_dim),
+        "gated": (2, 2 * inner, hidden),
+        "down": (2, hidden, inner),
+        "head": (1, vocabulary, hidden),
+    }
+
+    def step(cache, weights, x, batch):
+        rows, norm = batch.query_starts[-1], jnp.ones((2, hidden))
+        plan = kernels.plan_attention(batch, tokens=tokens, heads=heads, cache_shape=cache.shape)
+
+        def block(carry, layer):
+            x, residual, cache = carry
+            x, residual = kernels.rms_norm(x, residual, norm, layer, rows, eps=1e-5)
+            qkv = kernels.matmul(x, weights["qkv"], layer, rows, features=shapes["qkv"][1])
+            x, cache = kernels.rotate_and_store(
+                qkv, jnp.ones((tokens, head_dim)), cache, layer, jnp.arange(tokens), rows
+            )
+            x = kernels.attention(x, cache, layer, plan, scale=head_dim**-0.5).reshape(tokens, -1)
+            x = kernels.matmul(x, weights["out"], layer, rows, features=hidden)
+            x = kernels.matmul(x, weights["gated"], layer, rows, features=inner, gated=True)
+            return (kernels.matmul(x, weights["down"], layer, rows, features=hidden), residual, cache), None
+
+        x, _, cache = jax.lax.fori_loop(0, 2, lambda _, c: jax.lax.scan(block, c, jnp.arange(2))[0], (x, x, cache))
+        logits = kernels.matmul(x[:sequences], weights["head"], 0, rows, features=vocabulary, out_dtype=jnp.float32)
+        ones, keys = jnp.ones(sequences), jnp.zeros((sequences, 2), jnp.uint32)
+        sampled = kernels.sample(logits, rows, ones, batch.kv_lengths, ones, ones, keys)
+        return cache, sampled, kernels.logsumexp(logits, rows)
+
+    floats = functools.partial(jax.ShapeDtypeStruct, dtype=dtype)
+    integers = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
+    batch = RaggedBatch(integers((sequences + 1,)), integers((sequences,)), integers((sequences, 1024)))
+    cache = floats((2, 20000, kv_heads, 2, kernels.page_size, head_dim))
+    mesh, whole = jax.sharding.Mesh(jax.devices()[:1], ("tensor",)), jax.P()
+    sharded = jax.shard_map(step, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return jax.jit(sharded).trace(cache, {k: floats(v) for k, v in shapes.items()}, floats((tokens, hidden)), batch)
+
+
+def launches_of(capability, tuned, token_counts, **settings):
+    """Every distinct kernel that the steps use."""
+    found = {}
+
+    def note(call, _):
+        found[call.kernel, call.warps, call.stages, str(call.constants)] = call
+        made = [a for a in call.arguments if isinstance(a, Update | Write)]
+        return [a.array if isinstance(a, Update) else jnp.zeros(a.shape, a.dtype) for a in made]
+
+    for tokens in token_counts:
+        llama_step(build(Target(capability, 132, capability >= 90, note, tuned)), tokens, **settings)
+    return list(found.values())
+
+
+def compile_all(launch, calls, capability):
+    for call in calls:
+        target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+        kernel = triton.compile(launch.source(call), target, launch.options(call.warps, call.stages))
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], call.constants
+        assert not kernel.metadata.global_scratch_size
+        yield call, kernel.asm["ptx"]
+
+
+def test_a_step_lowers_to_calls_that_a_cuda_graph_can_hold(launch):
+    kernels = build(Target(90, 132, launch.PASSES_DESCRIPTORS, launch.run, tile_sizes.read(H100)))
+    text = llama_step(kernels, 512).lower(lowering_platforms=("cuda",)).as_text()
+    calls = [line for line in text.splitlines() if "@triton_kernel_call_ffi" in line]
+    assert len(calls) == 16
+    assert sum("output_operand_alias" in line and "2x20000x8x2" in line.split("->")[-1] for line in calls) == 1
+
+
+def test_all_buckets_together_need_few_compilations():
+    assert len(launches_of(90, tile_sizes.read(H100), [2**n for n in range(4, 14)])) <= 45
+
+
+@pytest.mark.slow
+def test_the_tuned_kernels_fit_an_h100_and_use_its_copy_engine_and_matrix_units(launch):
+    calls = launches_of(90, tile_sizes.read(H100), [2**n for n in range(4, 14)])
+    for call, ptx in compile_all(launch, calls, 90):
+        if call.constants.get("ROWS", 0) >= 128:
+            assert "wgmma" in ptx
+            assert "cp.async.bulk.tensor" in ptx
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize(("dtype", "head_dim"), [(jnp.float16, 256), (jnp.bfloat16, 128), (jnp.float32, 128)])
+def test_the_default_tiles_fit_and_float32_is_not_rounded(launch, capability, dtype, head_dim):
+    calls = launches_of(capability, {}, [16, 8192], dtype=dtype, head_dim=head_dim)
+    for _, ptx in compile_all(launch, [call for call in calls if "ROWS" in call.constants], capability):
+        assert ("mma" in ptx.replace("_mma", "")) == (dtype != jnp.float32)
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
+def test_without_a_gpu_the_error_says_what_to_install():
+    with pytest.raises(Unavailable, match=r'pip install "\.\[cuda\]"'):
+        load("triton")
