@@ -15,7 +15,8 @@ KERNELS = f"{NATIVE}/kernels.cc"
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ftree-vectorize", "-fvisibility=hidden", "-fno-math-errno", "-pthread"]
 FLAGS += ["-fno-fast-math", "-ffp-contract=off"]  # the source alone decides every rounding
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-X86_SETS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw"]}
+# GCC 12 warns about its own AVX-512 header.
+X86_SETS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-Wno-maybe-uninitialized"]}
 INSTRUCTION_SETS = {"portable": [], **(X86_SETS if platform.machine() in ("x86_64", "amd64") else {})}
 
 

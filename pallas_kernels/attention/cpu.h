@@ -25,9 +25,50 @@ struct Softmax {
 
 // The part of one block of keys that some query in a task sees. Positions count from the start of the block.
 template <class T> struct KeyBlock {
-  const T* panels[kKeyBlock / kLanes + 4];  // past the last key, the last panel again
+  static constexpr int kPanelCount = kKeyBlock / kLanes + 4;
+  const T* panels[kPanelCount];  // past the last key, the last panel again
+  const T* values[kKeyBlock];
+  uintptr_t upcoming[kKeyBlock / kLanes];  // the panels that this thread is likely to score next
   int64_t start, head_dim, to_values;
 };
+
+// The first and the last position that some query in a tile sees.
+struct Seen {
+  int64_t first, last;
+
+  Seen(const AttentionCall& call, const QueryTile& tile) {
+    const int64_t group = call.heads / call.cache.kv_heads;
+    first = greater<int64_t>(tile.first_position + tile.begin / group + 1 - call.reach, 0);
+    last = tile.first_position + (tile.end - 1) / group;
+  }
+};
+
+// Finds the panels of keys from position `start` on. Pages that the tile does not see are not looked up.
+template <class T, class Pointer, int Count>
+void find_panels(const AttentionCall& call, int64_t task, Seen seen, int64_t start, Pointer (&panels)[Count]) {
+  const Cache& cache = call.cache;
+  const int32_t* pages = call.tiles[task % call.tile_count].pages;
+  const int64_t kv_head = task / call.tile_count, page_bits = __builtin_ctzll(cache.page_size);
+  for (int i = 0; i < Count; ++i) {
+    const int64_t held = lesser(greater(start + i * kLanes, seen.first), seen.last);
+    panels[i] = Pointer(key_panel<T>(cache, pages[held >> page_bits], kv_head, held & (cache.page_size - 1)));
+  }
+}
+
+template <class T> void locate(KeyBlock<T>& block, const AttentionCall& call, int64_t task, Seen seen) {
+  find_panels<T>(call, task, seen, block.start, block.panels);
+  for (int64_t key = 0; key < lesser(seen.last + 1 - block.start, kKeyBlock); key += kLanes) {
+    const T* values = block.panels[key / kLanes] + block.to_values;
+    for (int i = 0; i < kLanes; ++i) block.values[key + i] = values + i * block.head_dim;
+  }
+  if (block.start + kKeyBlock <= seen.last) {
+    find_panels<T>(call, task, seen, block.start + kKeyBlock, block.upcoming);
+  } else {
+    const int64_t next = lesser(task + 1, call.cache.kv_heads * call.tile_count - 1);
+    const Seen next_seen(call, call.tiles[next % call.tile_count]);
+    find_panels<T>(call, next, next_seen, next_seen.first & -kLanes, block.upcoming);
+  }
+}
 
 template <int Rows, class T>
 __attribute__((noinline)) void score(const KeyBlock<T>& block, int64_t first, int64_t end, const float* queries,
@@ -39,7 +80,7 @@ __attribute__((noinline)) void score(const KeyBlock<T>& block, int64_t first, in
     uintptr_t offset = 0;
     Sums<Rows, kPanels> sums;
     sums.clear();
-    sums.add(queries, stride, keys[0], apart, kLanes, block.head_dim, [&]() INLINED {
+    sums.add(queries, stride, keys[0], apart, block.head_dim, [&]() INLINED {
       UNROLL for (size_t line = 0; line < sizeof(T) / 2; ++line, offset += 64) {
         UNROLL for (int p = 0; p < kPanels; ++p) {
           prefetch(uintptr_t(keys[p] + block.to_values) + offset);
@@ -61,12 +102,12 @@ void soften(Softmax& softmax, int64_t start, int64_t first, int64_t end, float* 
   const float peak = max_of(peaks);
   Vec mass = softmax.mass;
   if (peak != softmax.peak) {
-    const Vec decay = exp(splat(softmax.peak - peak));
+    const Vec decay = exp2(splat(softmax.peak - peak));
     mass = mass * decay;
     for (int64_t i = 0; i < width; i += kLanes) store(out + i, load(out + i) * decay);
   }
   for (int64_t i = first; i < end; i += kLanes) {
-    const Vec weights = exp(load(scores + i) - splat(peak));
+    const Vec weights = exp2(load(scores + i) - splat(peak));
     mass = mass + weights;
     store(scores + i, weights);
   }
@@ -79,10 +120,10 @@ __attribute__((noinline)) void weigh(const KeyBlock<T>& block, int64_t first, in
                                      int64_t feature, float* out, int64_t stride) {
   Sums<Rows, Panels> sums;
   sums.load_from(out + feature, stride);
-  for (int64_t key = first, next; key < end; key = next) {
-    next = lesser((key | (kLanes - 1)) + 1, end);
-    const T* values = block.panels[key / kLanes] + block.to_values + key % kLanes * block.head_dim + feature;
-    sums.add(weights + key, kScoreStride, values, kLanes, block.head_dim, next - key, [] {});
+  for (int64_t key = first; key < end; ++key) {
+    const T* values = block.values[key] + feature;
+    if constexpr (Rows * Panels < 6) prefetch(block.upcoming[uint64_t(key) / kLanes] + (uint64_t(key) % kLanes * block.head_dim + feature) * sizeof(T));
+    sums.add_term(weights + key, kScoreStride, values, kLanes);
   }
   sums.store_to(out + feature, stride);
 }
@@ -93,7 +134,7 @@ void weigh_rest(const KeyBlock<T>& block, int64_t first, int64_t end, const floa
   const int64_t feature = block.head_dim & -kLanes;
   Vec sum = load(out + feature);
   for (int64_t key = first; key < end; ++key) {
-    const T* values = block.panels[key / kLanes] + block.to_values + key % kLanes * block.head_dim + feature;
+    const T* values = block.values[key] + feature;
     T lanes[kLanes] = {};
     for (int i = 0; i < block.head_dim % kLanes; ++i) lanes[slot<T>(i)] = values[i];
     sum = multiply_add(splat(weights[key]), load(lanes), sum);
@@ -122,7 +163,10 @@ void attend_block(const KeyBlock<T>& block, Softmax* softmax, const float* queri
   }
 }
 
-template <class T> void attend_tile(const AttentionCall& call, const QueryTile& tile, int64_t kv_head) {
+template <class T> void attend_tile(const AttentionCall& call, int64_t task) {
+  const QueryTile& tile = call.tiles[task % call.tile_count];
+  const int64_t kv_head = task / call.tile_count;
+  const Vec scale = splat(call.scale * 1.44269504f);  // scores are powers of 2, not of e
   const Cache& cache = call.cache;
   const int64_t size = cache.head_dim, width = ceil_div(size, kLanes) * kLanes;
   const int64_t group = call.heads / cache.kv_heads, count = tile.end - tile.begin;
@@ -135,21 +179,16 @@ template <class T> void attend_tile(const AttentionCall& call, const QueryTile& 
     softmax[q] = {splat(0), -__FLT_MAX__, greater<int64_t>(end - call.reach, 0), end};
     offsets[q] = ((tile.first_row + token) * call.heads + head) * size;
     for (int64_t i = 0; i < size; i += kLanes) {
-      store(queries + q * width + i, load_first(call.queries + offsets[q] + i, size - i) * splat(call.scale));
+      store(queries + q * width + i, load_first(call.queries + offsets[q] + i, size - i) * scale);
       store(out + q * width + i, splat(0));
     }
   }
 
-  const int64_t first = softmax[0].first, last = softmax[count - 1].end - 1;
-  const int page_bits = __builtin_ctzll(cache.page_size);
-  KeyBlock<T> block{{}, first & -kKeyBlock, size, cache.page_size * size};
-  for (; block.start <= last; block.start += kKeyBlock) {
-    int64_t position = block.start;
-    for (const T*& panel : block.panels) {
-      const int64_t held = lesser(greater(position, first), last);
-      panel = key_panel<T>(cache, tile.pages[held >> page_bits], kv_head, held & (cache.page_size - 1));
-      position += kLanes;
-    }
+  const Seen seen(call, tile);
+  KeyBlock<T> block;
+  block.head_dim = size, block.to_values = cache.page_size * size;
+  for (block.start = seen.first & -kKeyBlock; block.start <= seen.last; block.start += kKeyBlock) {
+    locate(block, call, task, seen);
     for_each_tile(count, [&](int64_t q, auto rows) {
       attend_block<rows>(block, softmax + q, queries + q * width, out + q * width, width);
     });
@@ -166,9 +205,7 @@ template <class T> void attend_tile(const AttentionCall& call, const QueryTile& 
 void attention(const AttentionCall& call) {
   // Neighbouring tasks share a KV head, so a prefix that sequences share is still in the core's cache.
   parallel_for(call.cache.kv_heads * call.tile_count, [&](int64_t task) {
-    with_type(call.cache.type, [&](auto element) {
-      attend_tile<decltype(element)>(call, call.tiles[task % call.tile_count], task / call.tile_count);
-    });
+    with_type(call.cache.type, [&](auto element) { attend_tile<decltype(element)>(call, task); });
   });
 }
 

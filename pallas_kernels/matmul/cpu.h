@@ -28,7 +28,7 @@ __attribute__((noinline)) void multiply_pair(const float* x, const T* pair, int6
   for (int panel = 0; panel < 2; panel += kPanels) {
     Sums<Rows, kPanels> sums;
     sums.clear();
-    sums.add(x, inputs, pair + panel * inputs * kLanes, inputs * kLanes, kLanes, inputs, [&]() INLINED {
+    sums.add(x, inputs, pair + panel * inputs * kLanes, inputs * kLanes, inputs, [&]() INLINED {
       UNROLL for (size_t line = 0; line < kPanels * sizeof(T) / 2; ++line) prefetch(ahead.address += ahead.step);
     });
     sums.store_to(out + panel * kLanes, kPair);

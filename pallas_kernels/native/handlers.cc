@@ -1,5 +1,7 @@
 // The FFI handlers. Each checks every shape and index that its kernel will follow, then calls it.
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 #include <initializer_list>
@@ -38,7 +40,8 @@ template <class Sizes> std::string describe(const Sizes& sizes) {
   return "[" + text + "]";
 }
 
-template <class Buffer> void expect_shape(const char* name, const Buffer& buffer, std::initializer_list<int64_t> shape) {
+template <class Buffer>
+void expect_shape(const char* name, const Buffer& buffer, std::initializer_list<int64_t> shape) {
   const auto actual = buffer.dimensions();
   const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAnySize || size == wanted; };
   if (std::equal(actual.begin(), actual.end(), shape.begin(), shape.end(), fits)) return;
@@ -59,7 +62,8 @@ template <class Buffer> void* at_layer(const Buffer& stack, Scalar layer) {
 
 // An optional argument is passed as an empty array.
 template <size_t Rank>
-const float* optional_at_layer(const char* name, Floats<Rank> stack, std::initializer_list<int64_t> shape, Scalar layer) {
+const float* optional_at_layer(const char* name, Floats<Rank> stack, std::initializer_list<int64_t> shape,
+                               Scalar layer) {
   if (stack.element_count() == 0) return nullptr;
   expect_shape(name, stack, shape);
   return static_cast<const float*>(at_layer(stack, layer));
@@ -109,7 +113,9 @@ void take_rows(Any weights, Ints<1> ids, Out<Any> out) {
   const int64_t inputs = size(*out, 1), count = size(ids, 0);
   expect_shape("packed weights for these features", weights, {1, kAnySize, inputs, kLanes});
   const Type type = type_of("weights", weights);
-  for (int64_t row = 0; row < count; ++row) within("a token id", ids.typed_data()[row], 0, size(weights, 1) * kLanes - 1);
+  for (int64_t row = 0; row < count; ++row) {
+    within("a token id", ids.typed_data()[row], 0, size(weights, 1) * kLanes - 1);
+  }
   const auto copy = type == Type::kFloat32 ? copy_row<uint32_t> : copy_row<uint16_t>;
   parallel_for(ceil_div(count, kLanes), [&](int64_t task) {
     for (int64_t row = task * kLanes; row < std::min(count, (task + 1) * kLanes); ++row) {
@@ -201,7 +207,15 @@ void logsumexp(Floats<2> logits, Scalar rows, Out<Floats<1>> out, int64_t isa) {
   kernels(isa).logsumexp({logits.typed_data(), out->typed_data(), real_rows(rows, logits), size(logits, 1)});
 }
 
-void allocate(Out<Any>) {}
+// Asks for huge pages where the system has them. With small ones, every 16 keys would cost a TLB miss.
+void allocate([[maybe_unused]] Out<Any> out) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = uintptr_t(out->untyped_data());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, end = (start + out->size_bytes()) & -kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
 
 // Makes a handler of a function that throws.
 template <auto Function> struct Handler;

@@ -211,17 +211,26 @@ class Pool {
   Job jobs_[kMaxJobs];
 };
 
-Pool& pool = *new Pool;  // never destroyed: its workers outlive `main`
+Pool* pool = new Pool;  // never destroyed: its workers outlive `main`
+
+// A forked child has none of the workers, and any lock or job may have been held by one.
+void restart_in_child() {
+  const int threads = pool->threads;
+  pool = new Pool;
+  pool->threads = threads;
+}
+
+[[maybe_unused]] const int registered = pthread_atfork(nullptr, nullptr, restart_in_child);
 
 }  // namespace
 
-void set_thread_count(int count) { pool.threads = std::clamp(count, 1, kMaxThreads); }
+void set_thread_count(int count) { pool->threads = std::clamp(count, 1, kMaxThreads); }
 
-int thread_count() { return pool.threads; }
+int thread_count() { return pool->threads; }
 
-void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) noexcept {
   const FlushSubnormals flush;
-  pool.run(count, task, context);
+  pool->run(count, task, context);
 }
 
 float* scratch(int64_t floats) {

@@ -13,7 +13,8 @@ int thread_count();
 
 // Runs `task(context, i)` for each i below `count`, with subnormal floats flushed to zero, and waits for them all.
 // Each thread starts on its own run of consecutive tasks, then takes from the others'. Any thread may call this.
-void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context);
+// A task must not throw, since other threads would go on using `context`.
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) noexcept;
 
 template <class Task> static void parallel_for(int64_t count, const Task& task) {
   run_tasks(count, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); }, &task);

@@ -57,25 +57,26 @@ template <int Rows, int Panels> struct Sums {
     }
   }
 
-  // For each k below `depth`: at[r][p] += x[r * x_stride + k] * (the 16 values at w + p * panel_stride + k * k_stride).
-  // `prefetch()` is called once for every two values of k.
-  template <class T, class Prefetch>
-  INLINE void add(const float* x, int64_t x_stride, const T* w, int64_t panel_stride, int64_t k_stride, int64_t depth,
-                  Prefetch prefetch) {
-    const auto step = [&](int k) INLINED {
-      Vec columns[Panels];
-      UNROLL for (int p = 0; p < Panels; ++p) columns[p] = load(w + p * panel_stride + k * k_stride);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec value = splat(x[r * x_stride + k]);
-        UNROLL for (int p = 0; p < Panels; ++p) at[r][p] = multiply_add(value, columns[p], at[r][p]);
-      }
-    };
-    for (const float* end = x + (depth & -2); x != end; x += 2, w += 2 * k_stride) {
-      prefetch();
-      step(0);
-      step(1);
+  // One term: at[r][p] += x[r * x_stride] * (the 16 values at w + p * panel_stride).
+  template <class T> INLINE void add_term(const float* x, int64_t x_stride, const T* w, int64_t panel_stride) {
+    Vec columns[Panels];
+    UNROLL for (int p = 0; p < Panels; ++p) columns[p] = load(w + p * panel_stride);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec value = splat(x[r * x_stride]);
+      UNROLL for (int p = 0; p < Panels; ++p) accumulate(at[r][p], value, columns[p]);
     }
-    if (depth & 1) step(0);
+  }
+
+  // `depth` terms, moving along `x` and down the panels. `prefetch()` is called once for every two.
+  template <class T, class Prefetch>
+  INLINE void add(const float* x, int64_t x_stride, const T* w, int64_t panel_stride, int64_t depth,
+                  Prefetch prefetch) {
+    for (const float* end = x + (depth & -2); x != end; x += 2, w += 2 * kLanes) {
+      prefetch();
+      add_term(x, x_stride, w, panel_stride);
+      add_term(x + 1, x_stride, w + kLanes, panel_stride);
+    }
+    if (depth & 1) add_term(x, x_stride, w, panel_stride);
   }
 };
 

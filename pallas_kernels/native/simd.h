@@ -94,6 +94,20 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// `sum += a * b`, rounded as `multiply_add` is. A tile of sums fills all 16 of AVX2's registers; left to choose the
+// instruction's form and place, GCC moves sums between registers and spills one, which costs a quarter of the speed.
+INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  UNROLL for (int i = 0; i < kParts; ++i) {
+    Floats part = sum.part[i];
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(part) : "x"(a.part[i]), "x"(b.part[i]));
+    sum.part[i] = part;
+  }
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 INLINE bool any(Bits mask) {
   Words all = mask.part[0];
   UNROLL for (int i = 1; i < kParts; ++i) all |= mask.part[i];
@@ -211,6 +225,21 @@ INLINE Vec exp(Vec x) {
   series = multiply_add(series, r, splat(0.166665178f));
   series = multiply_add(series, r, splat(0.499999885f));
   series = multiply_add(series, r, splat(1));
+  series = multiply_add(series, r, splat(1));
+  return series * as_floats(as_bits(biased) << 23);
+}
+
+// 2**x for x <= 0, in half the multiplications. Exactly 1 at 0 and 0 from -127 down; NaN stays NaN.
+INLINE Vec exp2(Vec x) {
+  const Vec rounder = splat(0x1.8p23f + 127);
+  x = max(splat(-127), x);
+  const Vec biased = x + rounder, r = x - (biased - rounder);
+  // A minimax fit, with a relative error of 1e-7.
+  Vec series = splat(0.00132647273f);
+  series = multiply_add(series, r, splat(0.00967151299f));
+  series = multiply_add(series, r, splat(0.0555073358f));
+  series = multiply_add(series, r, splat(0.240222424f));
+  series = multiply_add(series, r, splat(0.693147004f));
   series = multiply_add(series, r, splat(1));
   return series * as_floats(as_bits(biased) << 23);
 }
