@@ -56,6 +56,7 @@ class Loop:
         self._stopping, self._death = False, ""
         self.ended = threading.Event()
         threading.Thread(target=self._main, name="jaxserve-engine", daemon=True).start()
+        threading.Thread(target=self._watch, name="jaxserve-watchdog", daemon=True).start()
 
     def submit(self, generation: Generation) -> None:
         self._inbox.put(partial(self._add, generation))
@@ -67,9 +68,6 @@ class Loop:
         self._inbox.put(partial(setattr, self, "_stopping", True))
 
     def failure(self) -> str | None:
-        since = self._busy_since
-        if not self._death and since is not None and time.monotonic() - since > self._step_timeout:
-            return f"a step has run for more than step_timeout={self._step_timeout:g} s"
         return self._death or None
 
     def why_ended(self) -> Unavailable:
@@ -104,6 +102,16 @@ class Loop:
             finally:
                 self.ended.set()
                 self._on_end()
+
+    def _watch(self) -> None:
+        """A hung step cannot be interrupted, but nobody need wait for it."""
+        while not self.ended.wait(min(self._step_timeout / 4, 1.0)):
+            since = self._busy_since
+            if since is not None and time.monotonic() - since > self._step_timeout:
+                self._death = f"a step has run for more than step_timeout={self._step_timeout:g} s"
+                self.stop()
+                self._on_end()
+                return
 
     def _turn(self) -> None:
         self._busy_since = time.monotonic()

@@ -164,8 +164,9 @@ class Scheduler:
         prompt = sequence.request.prompt_token_ids
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, len(prompt))
-            self.cache_queries += len(prompt)
-            self.cache_hits += sequence.cached_tokens
+            if sequence.index == 0:  # a request's other samples find its own pages, which says nothing of the cache
+                self.cache_queries += len(prompt)
+                self.cache_hits += sequence.cached_tokens
         bisect.insort(self.running, sequence, key=lambda s: s.rank)
         sampling, output = sequence.request.sampling, tuple(sequence.output)
         step.admissions.append(

@@ -1,0 +1,125 @@
+"""Same request, same tokens: seeded random requests give equal bits however they are served."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from jaxserve import SamplingParams
+from pallas_kernels.backends import cpu
+from tests import tiny
+from tests.engines import borrow, ids, lazy_llm, lazy_parts
+
+ROUNDS = 3
+ENGINES = {
+    "default": ("smollm", {}),
+    "reference": ("qwen2", {"kernels": "reference"}),
+    "mesh": ("qwen3", {"mesh": "tensor=4"}),
+}
+
+
+def random_requests(seed, count=20):
+    draw = random.Random(seed)
+
+    def tokens(length):
+        return draw.choices(range(3, tiny.VOCAB_SIZE), k=length)
+
+    stems, prompts, samplings = [[], tokens(16), tokens(50), tokens(135)], [], []
+    for index in range(count):
+        plain = {"temperature": [0, 0.7, 1.5], "top_k": [0, 0, 7], "top_p": [1, 1, 0.8], "min_p": [0, 0, 0.05]}
+        extras = {
+            "logprobs": [0, 3],
+            "prompt_logprobs": [None, None, 1],
+            "logprobs_mode": ["raw", "processed"],
+            "repetition_penalty": [1, 1.3],
+            "frequency_penalty": [0, 0.37],
+            "presence_penalty": [0, -0.21],
+            "logit_bias": [None, {tiny.EOS_TOKEN_ID: 6.5, 77: 3.1}],
+            "min_tokens": [0, 4],
+            "stop": [(), "e"],
+        }
+        fields = {name: draw.choice(values) for name, values in (plain | (extras if index % 3 else {})).items()}
+        sizes = {"n": draw.choice([1, 1, 3]), "max_tokens": draw.randint(4, 24)}
+        prompts.append(ids(draw.choice(stems) + tokens(draw.choice([1, 2, 14, 16, 33]))))
+        samplings.append(SamplingParams(seed=draw.getrandbits(64) - 2**63, **sizes, **fields))
+    return prompts, samplings
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=[pytest.mark.xdist_group(f"same-{name}"), *[pytest.mark.slow] * (name == "mesh")])
+        for name in ENGINES
+    ],
+)
+def served(request, checkpoint):
+    """An engine's parts, and rounds of requests with what each gives alone, from a cold cache."""
+    name, settings = ENGINES[request.param]
+    folder = checkpoint(name, dtype="bfloat16")
+    parts = lazy_parts(folder, max_num_seqs=24, max_num_batched_tokens=200, num_pages=256, **settings)
+    rounds = []
+    with borrow(parts, caching=False) as llm:
+        for seed in range(ROUNDS):
+            prompts, samplings = random_requests(seed)
+            rounds.append(
+                (prompts, samplings, [llm.generate(*pair)[0] for pair in zip(prompts, samplings, strict=True)])
+            )
+    yield SimpleNamespace(parts=parts, rounds=rounds, folder=folder, settings=settings)
+    parts.runner.close()
+
+
+def test_in_a_crowd_with_a_cold_and_then_a_warm_cache(served):
+    for prompts, samplings, alone in served.rounds:
+        with borrow(served.parts) as llm:
+            cold, warm = llm.generate(prompts, samplings), llm.generate(prompts[::-1], samplings[::-1])[::-1]
+        assert cold == alone
+        assert warm == alone
+        assert sum(o.num_cached_tokens for o in warm) > sum(o.num_cached_tokens for o in cold) > 0
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 16, 61, 128])
+def test_under_any_chunk_size(served, chunk):
+    prompts, samplings, alone = (part[: 6 if chunk == 1 else None] for part in served.rounds[chunk % ROUNDS])
+    with borrow(served.parts, max_tokens=chunk) as llm:
+        assert llm.generate(prompts, samplings) == alone
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_under_any_thread_count(served, threads):
+    prompts, samplings, alone = served.rounds[0]
+    usual = cpu.thread_count()
+    cpu.set_thread_count(threads)
+    try:
+        with borrow(served.parts) as llm:
+            assert llm.generate(prompts, samplings) == alone
+    finally:
+        cpu.set_thread_count(usual)
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_through_preemption(served, caching):
+    with borrow(served.parts, pages=13, max_tokens=40, caching=caching) as llm:
+        for prompts, samplings, alone in served.rounds:
+            assert llm.generate(prompts, samplings, priority=[-i // 4 for i in range(len(prompts))]) == alone
+        assert llm.backend.stats().preemptions > 0
+
+
+def test_resumed_from_every_offset(served):
+    with borrow(served.parts) as llm:
+        for prompt, sampling, alone in list(zip(*served.rounds[0], strict=True))[:9]:
+            whole, sampling = alone.outputs[0], replace(sampling, n=1)
+            for offset in range(len(whole.token_ids) + 1):
+                events = list(llm.stream(prompt, sampling, output_token_ids=whole.token_ids[:offset]))
+                assert [t for event in events for t in event.token_ids] == whole.token_ids[offset:]
+                assert [p for event in events for p in event.logprobs or ()] == (whole.logprobs or [])[offset:]
+                assert whole.text.endswith("".join(event.text for event in events))
+                assert (events[0].offset, events[-1].finish_reason) == (offset, whole.finish_reason)
+
+
+@pytest.mark.slow
+def test_on_a_replica_with_other_limits(served):
+    limits = {"max_num_seqs": 5, "max_num_batched_tokens": 48, "max_model_len": 300, "max_decode_steps": 3}
+    with lazy_llm(served.folder, **limits, **served.settings) as llm:
+        for prompts, samplings, alone in served.rounds:
+            assert llm.generate(prompts, samplings) == alone

@@ -1,0 +1,76 @@
+"""Real engines for tests. Compiling is most of their cost, so they compile only what they run, or share what is."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from jaxserve import LLM, SamplingParams
+from jaxserve.engine.config import EngineConfig
+from jaxserve.engine.local import LocalEngine
+from jaxserve.engine.startup import start
+from jaxserve.protocol.frontend import Frontend
+from jaxserve.runner.programs import Programs
+from jaxserve.scheduler import PagePool, Scheduler
+
+SMALL = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "num_pages": 64}  # one bucket of each kind
+_compile = Programs.compile
+
+
+class _OnFirstUse(dict):
+    def __init__(self, programs):
+        self.programs = programs
+
+    def __missing__(self, key):
+        self.update(_compile(self.programs, [key]))
+        return self[key]
+
+
+def _lazily():
+    return mock.patch.object(Programs, "compile", lambda programs, keys: _OnFirstUse(programs))
+
+
+def lazy_llm(model, **settings):
+    with _lazily():
+        return LLM(model, **SMALL | settings)
+
+
+def lazy_parts(model, **settings):
+    with _lazily():
+        return start(EngineConfig(model, **SMALL | settings))
+
+
+def borrow(parts, *, max_tokens=None, pages=None, caching=True):
+    """An engine with a cold cache over a runner that outlives it, with smaller steps or a smaller pool if asked."""
+    shapes = parts.runner.shapes
+    pages, max_tokens = pages or shapes.num_pages, max_tokens or shapes.max_tokens
+    pool = PagePool(pages, shapes.page_size, caching=caching)
+    scheduler = Scheduler(pool, max_sequences=min(shapes.max_sequences, max_tokens), max_tokens=max_tokens)
+    runner = SimpleNamespace(launch=parts.runner.launch, max_repeats=parts.runner.max_repeats, close=lambda: None)
+    info = replace(parts.info, num_pages=pages, prefix_caching=caching)
+    return Frontend(
+        LocalEngine(EngineConfig(info.model), replace(parts, info=info, scheduler=scheduler, runner=runner))
+    )
+
+
+def ids(tokens):
+    return {"prompt_token_ids": list(tokens)}
+
+
+def compare_with_reference(llm, cases):
+    """Asserts that greedy ids equal the reference's, and returns the largest error of any log-probability."""
+    greedy = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True, logprobs=5, prompt_logprobs=0)
+    errors = []
+    for case, output in zip(cases, llm.generate([ids(c["prompt_token_ids"]) for c in cases], greedy), strict=True):
+        sample = output.outputs[0]
+        assert sample.token_ids == case["token_ids"]
+        ours = [sorted((entry.logprob for entry in position.values()), reverse=True) for position in sample.logprobs]
+        errors += [*np.subtract(ours, case["top_logprobs"]).flat]
+        errors += [*np.subtract(prompt_logprobs(output), case["prompt_logprobs"][1:])]
+    return np.abs(errors).max()
+
+
+def prompt_logprobs(output):
+    pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+    return [entries[token].logprob for token, entries in pairs]

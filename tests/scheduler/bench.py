@@ -1,0 +1,60 @@
+"""A scheduler and a simulated runner, stepped by hand."""
+
+from collections import deque
+
+from jaxserve.protocol import Request, SamplingParams
+from jaxserve.scheduler import PagePool, Scheduler, Sequence
+from tests.simulated import SimulatedRunner, expected
+from tests.tiny import EOS_TOKEN_ID
+
+PAGE = 4
+
+
+class Bench:
+    def __init__(self, pages=64, sequences=4, tokens=16, window=0, caching=True):
+        self.pool = PagePool(pages, PAGE, caching=caching)
+        self.scheduler = Scheduler(self.pool, max_sequences=sequences, max_tokens=tokens, window=window)
+        self.runner, self.window = SimulatedRunner(PAGE, window=window), window
+        self.in_flight, self.completed = deque(), []
+
+    def add(self, prompt, budget=4, *, priority=0, salt=b"", seed=0, ignore_eos=True):
+        request = Request(prompt, SamplingParams(max_tokens=budget, ignore_eos=ignore_eos), priority=priority)
+        self.scheduler.add(sequence := Sequence(request, 0, seed, budget, salt))
+        return sequence
+
+    def launch(self, max_repeats=1):
+        if step := self.scheduler.schedule(max_repeats):
+            self.in_flight.append((step, self.runner.launch(step.plan)))
+        return step
+
+    def record(self):
+        step, launched = self.in_flight.popleft()
+        self.scheduler.record(step, launched.result())
+        for sequence in step.sequences:
+            at_eos = EOS_TOKEN_ID in sequence.output and not sequence.request.sampling.ignore_eos
+            if not sequence.finished and (at_eos or len(sequence.output) == sequence.budget):
+                self.scheduler.finish(sequence)
+                self.completed.append(sequence)
+
+    def step(self, max_repeats=1):
+        step = self.launch(max_repeats)
+        self.record()
+        return step
+
+    def drain(self, max_repeats=1, limit=5000):
+        """Two steps in flight, as in the engine."""
+        for _ in range(limit):
+            if len(self.in_flight) < 2 and self.launch(max_repeats):
+                continue
+            if not self.in_flight:
+                break
+            self.record()
+        assert self.scheduler.idle
+        self.pool.audit()
+
+    def right_output(self, sequence):
+        request, options = sequence.request, {"ignore_eos": sequence.request.sampling.ignore_eos, "window": self.window}
+        return expected(request.prompt_token_ids, sequence.seed, 0, sequence.budget, **options)
+
+    def tokens_computed(self):
+        return sum(len(chunk.token_ids) * plan.repeats for plan in self.runner.plans for chunk in plan.chunks)

@@ -1,0 +1,89 @@
+"""Any order of arrivals, cancellations, launches and results loses no page, starves no request and changes no token."""
+
+from unittest import mock
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jaxserve.scheduler import scheduler
+from tests.scheduler.bench import PAGE, Bench
+
+STEMS = [list(range(first, first + 30)) for first in (10, 100)]  # so that prompts often share pages
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.alignment = mock.patch.object(scheduler, "WINDOW_ALIGNMENT", PAGE)  # or no window here would slide
+        self.alignment.start()
+        self.bench, self.sequences, self.cancelled = Bench(), [], set()
+
+    @initialize(
+        pages=st.integers(3, 16),
+        slots=st.integers(1, 5),
+        extra=st.integers(0, 20),
+        window=st.sampled_from([0, 0, 6]),
+        caching=st.booleans(),
+    )
+    def start(self, pages, slots, extra, window, caching):
+        self.bench, self.tokens = Bench(pages, slots, slots + extra, window, caching), slots + extra
+
+    @rule(
+        stem=st.sampled_from(STEMS),
+        length=st.integers(1, 30),
+        budget=st.integers(1, 30),
+        priority=st.integers(-1, 1),
+        seed=st.integers(0, 2),
+        ignore_eos=st.booleans(),
+        copies=st.integers(1, 3),
+    )
+    def add(self, stem, length, budget, priority, seed, ignore_eos, copies):
+        room = self.bench.pool.num_pages * PAGE
+        prompt = stem[: min(length, room)]
+        for copy in range(copies):
+            options = {"priority": priority, "seed": seed + copy, "ignore_eos": ignore_eos}
+            self.sequences.append(self.bench.add(prompt, min(budget, room + 1 - len(prompt)), **options))
+
+    @precondition(lambda self: self.sequences)
+    @rule(which=st.integers(0, 100))
+    def cancel(self, which):
+        self.cancelled.add(sequence := self.sequences[which % len(self.sequences)])
+        self.bench.scheduler.finish(sequence)
+
+    @rule(repeats=st.sampled_from([1, 4]), depth=st.integers(1, 3), turns=st.integers(1, 12))
+    def run(self, repeats, depth, turns):
+        bench = self.bench
+        for _ in range(turns):
+            if len(bench.in_flight) < depth and (step := bench.launch(repeats)):
+                assert sum(len(chunk.token_ids) for chunk in step.chunks) <= self.tokens
+            elif bench.in_flight:
+                bench.record()
+            else:
+                assert bench.scheduler.idle, "requests wait, and nothing runs"
+            bench.scheduler.audit()
+
+    @invariant()
+    def outputs_are_right_so_far(self):
+        for sequence in self.bench.scheduler.running:
+            assert sequence.output == self.bench.right_output(sequence)[: len(sequence.output)]
+
+    def teardown(self):
+        try:
+            self.bench.drain(max_repeats=3)
+        finally:
+            self.alignment.stop()
+        assert self.bench.pool.available == self.bench.pool.num_pages
+        for sequence in set(self.sequences) - self.cancelled:
+            assert sequence.output == self.bench.right_output(sequence)
+
+
+TestScheduler = Machine.TestCase
+TestScheduler.settings = settings(
+    max_examples=120,
+    stateful_step_count=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
