@@ -1,0 +1,94 @@
+// Runs every kernel on fixed inputs of awkward sizes and prints a hash of each result, so that builds which Python
+// cannot load (for Arm, or with a sanitizer) can be compared with one that it can. Buffers have no slack.
+
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+#include "pallas_kernels/native/calls.h"
+#include "pallas_kernels/native/pool.h"
+
+using namespace pallas_kernels;
+using Floats = std::vector<float>;
+
+static uint32_t next() {
+  static uint32_t state = 1;
+  return (state = state * 1664525 + 1013904223) >> 8;
+}
+
+static Floats floats(int64_t count) {
+  Floats values(count);
+  for (float& value : values) value = (int32_t(next()) - (1 << 23)) * 0x1p-23f;
+  return values;
+}
+
+// The bytes of `count` values below 1 in size.
+static std::vector<uint16_t> stored(Type type, int64_t count) {
+  std::vector<uint16_t> words(type == Type::kFloat32 ? 2 * count : count);
+  for (uint16_t& word : words) word = (next() & 0x81FF) | (type == Type::kFloat16 ? 0x3400 : 0x3C00);
+  return words;
+}
+
+template <class T> static void report(const char* name, const std::vector<T>& values) {
+  uint64_t hash = 0xCBF29CE484222325;
+  const auto* bytes = reinterpret_cast<const unsigned char*>(values.data());
+  for (size_t i = 0; i < values.size() * sizeof(T); ++i) hash = (hash ^ bytes[i]) * 0x100000001B3;
+  printf("%s %016llx\n", name, static_cast<unsigned long long>(hash));
+}
+
+static void matmul(Type type, int64_t rows, bool gated) {
+  const int64_t inputs = 37, features = 75;
+  const auto weights = stored(type, ceil_div(features, gated ? 16 : 32) * 32 * inputs);
+  Floats x = floats(rows * inputs), bias = floats(features), out(rows * features);
+  ISA.matmul({x.data(), weights.data(), type, gated ? nullptr : bias.data(), out.data(), rows, inputs, features, gated});
+  report("matmul", out);
+}
+
+static void attention(Type type, int64_t head_dim, int64_t reach) {
+  const int64_t rows = 290, heads = 6, kv_heads = 2, group = 3, pages = 19;
+  auto pool = stored(type, pages * kv_heads * 2 * 16 * head_dim);
+  const Cache cache{pool.data(), type, pages, kv_heads, 16, head_dim};
+  std::vector<int32_t> table(pages), destinations(rows);
+  for (int i = 0; i < pages; ++i) table[i] = i * 7 % pages;
+  for (int i = 0; i < rows; ++i) destinations[i] = table[i / 16] * 16 + i % 16;
+  Floats qkv = floats(rows * (heads + 2 * kv_heads) * head_dim), rotation = floats(rows * head_dim);
+  Floats norms = floats(2 * head_dim), queries(rows * heads * head_dim), out(queries.size());
+  ISA.rotate_and_store(
+      {qkv.data(), rotation.data(), norms.data(), destinations.data(), queries.data(), cache, rows, heads, 1e-5f});
+  report("queries", queries), report("cache", pool);
+
+  std::vector<QueryTile> tiles;
+  for (int64_t end = rows * group, size = 1; end > 0; end -= size, size = size % kMaxTileQueries + 1) {
+    tiles.push_back({table.data(), 0, 0, end > size ? end - size : 0, end});
+  }
+  ISA.attention({queries.data(), out.data(), cache, tiles.data(), int64_t(tiles.size()), heads, reach, 0.7f});
+  report("attention", out);
+}
+
+static void norm_and_sampling() {
+  const int64_t rows = 24, size = 1003;
+  Floats x = floats(rows * size), residual = floats(rows * size), weight = floats(size), out(x.size()), total(x.size());
+  ISA.rms_norm({x.data(), residual.data(), weight.data(), out.data(), total.data(), rows, size, 1e-5f});
+  report("norm", out), report("total", total);
+
+  Floats temperature(rows), top_p(rows), min_p(rows), floors(rows), normalizers(rows);
+  std::vector<int32_t> top_k(rows), tokens(rows);
+  std::vector<uint32_t> keys(2 * rows);
+  for (uint32_t& key : keys) key = next();
+  for (int i = 0; i < rows; ++i) {
+    temperature[i] = i % 3 * 0.3f, top_k[i] = i & 1 ? 40 : 0, top_p[i] = i & 2 ? 0.8f : 1, min_p[i] = i & 4 ? 0.1f : 0;
+  }
+  ISA.sample({out.data(), temperature.data(), top_p.data(), min_p.data(), top_k.data(), keys.data(), tokens.data(),
+              floors.data(), rows, size});
+  ISA.logsumexp({out.data(), normalizers.data(), rows, size});
+  report("tokens", tokens), report("floors", floors), report("logsumexp", normalizers);
+}
+
+int main() {
+  set_thread_count(3);
+  for (Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+    for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 17, 203}) matmul(type, rows, false), matmul(type, rows, true);
+    attention(type, 64, 1 << 30), attention(type, 58, 100);
+  }
+  norm_and_sampling();
+}
