@@ -61,6 +61,7 @@ def wait_until(condition, seconds=20):
 class ScriptedBackend:
     def __init__(self, *, capacity=10**9, has_template=True, delay=0.0):
         self.capacity, self.has_template, self.delay = capacity, has_template, delay
+        self.retry_after = 2.5
         self.requests, self.chats = [], []
         self.active = self.peak = self.cancelled = self.refused = self.tokens = 0
         self.hold_at = None  # requests with a priority of 0 or more wait before this output position until `release`
@@ -88,7 +89,7 @@ class ScriptedBackend:
         request.check_fits(INFO.vocab_size, INFO.max_model_len)
         if self.active >= self.capacity:
             self.refused += 1
-            raise Overloaded("the queue is full", retry_after=2.5)
+            raise Overloaded("the queue is full", retry_after=self.retry_after)
         self.requests.append(request)
         self.active += 1
         self.peak = max(self.peak, self.active)

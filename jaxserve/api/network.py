@@ -107,6 +107,6 @@ def read_identity(certfile: str, keyfile: str) -> tuple[bytes, bytes]:
 
 def _read_pem(name: str, path: str | os.PathLike[str]) -> bytes:
     try:
-        return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+        return Path(os.path.expanduser(path)).read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise ConfigError(f"cannot read {name} {path}: {error.strerror}") from None

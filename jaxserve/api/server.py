@@ -1,6 +1,7 @@
 """Both ports over one gate. They answer health checks from the start, and requests once a backend is given."""
 
 import asyncio
+import os
 
 from jaxserve.api import network
 from jaxserve.api.gate import Gate
@@ -31,7 +32,10 @@ class Server:
             raise ConfigError("TLS needs both ssl_certfile and ssl_keyfile; only one is set")
         if port == grpc_port != 0:
             raise ConfigError(f"port and grpc_port are both {port}; give each its own")
-        identity = None if ssl_certfile is None else network.read_identity(ssl_certfile, ssl_keyfile or "")
+        identity = None
+        if ssl_certfile is not None and ssl_keyfile is not None:
+            ssl_certfile, ssl_keyfile = os.path.expanduser(ssl_certfile), os.path.expanduser(ssl_keyfile)
+            identity = network.read_identity(ssl_certfile, ssl_keyfile)
         self.host, self.tls, self.gate = network.resolve(host), identity is not None, Gate()
         self._registry = new_registry()
         app = create_app(self.gate, self._registry)

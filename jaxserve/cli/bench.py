@@ -31,13 +31,17 @@ def bench(
 
     flags, connection = checked(WorkloadFlags, given), asdict(checked(ConnectionFlags, given))
     server = connection.pop("server") or f"{ServerConfig.host}:{ServerConfig.grpc_port}"
+    if flags.model is not None and not load.is_url(server):
+        raise ConfigError("--model is for an OpenAI-style URL; a gRPC server has one model, so leave it out")
+    if connection["tls"] and server.lower().startswith("http://"):
+        raise ConfigError("--tls is for a gRPC address; for a URL, write https://")
     workload = load.Workload(
-        requests=flags.requests,
+        requests=flags.num_prompts,
         input_len=_range("input_len", flags.input_len),
         output_len=_range("output_len", flags.output_len),
-        token_range=_range("token_range", flags.token_range),
+        token_range=_token_range(flags.token_range, server, connection),
         shared_prefix=flags.shared_prefix,
-        concurrency=flags.concurrency or (None if flags.request_rate else 1),
+        concurrency=flags.max_concurrency or (None if flags.request_rate else 1),
         request_rate=flags.request_rate,
         seed=random.randrange(2**31) if flags.seed is None else flags.seed,
     )
@@ -53,6 +57,20 @@ def bench(
         cause, count = max(report.errors.items(), key=lambda entry: entry[1])
         failed = workload.requests - report.completed
         raise JaxserveError(f"{failed} of {workload.requests} requests failed, {count} of them with: {cause}")
+
+
+def _token_range(given: str | None, server: str, connection: dict[str, Any]) -> tuple[int, int]:
+    from jaxserve.api.grpc.client import Client
+    from jaxserve.cli import load
+
+    if given is not None:
+        return _range("token_range", given)
+    usual = load.Workload.token_range
+    if load.is_url(server):  # OpenAI's API does not tell the size of the vocabulary
+        return usual
+    with Client(server, **connection) as client:
+        size = client.info().vocab_size
+    return usual if size > usual[1] else (0, size - 1)
 
 
 def _range(name: str, text: str) -> tuple[int, int]:

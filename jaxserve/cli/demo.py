@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from jaxserve.cli import terminal
 from jaxserve.protocol import InvalidRequest, SamplingParams
 
 QUESTION = "In two sentences, why is the sky blue?"
+REQUEST = "Name three planets."
 OPENING = "The sky is blue because"
 MAX_TOKENS = 96
 
@@ -39,7 +41,7 @@ def lines_to_paste(address: str, http_url: str, chats: bool) -> list[str]:
     """Programs are named by their paths, because the user's shell has not activated this environment."""
     script = Path(sys.executable).with_name("jaxserve")
     jaxserve = [str(script)] if script.is_file() else [sys.executable, "-m", "jaxserve"]
-    messages = [{"role": "user", "content": "Name three planets."}]
+    messages = [{"role": "user", "content": REQUEST}]
     call = f"chat({json.dumps(messages)}" if chats else f"generate({json.dumps(OPENING)}"
     program = (
         "from jaxserve import Client, SamplingParams; "
@@ -47,11 +49,14 @@ def lines_to_paste(address: str, http_url: str, chats: bool) -> list[str]:
     )
     body = ({"chat": {"messages": messages}} if chats else {"text": OPENING}) | {"sampling": {"max_tokens": 64}}
     commands = [
-        [*jaxserve, "chat", "--server", address] if chats else [*jaxserve, "generate", "--server", address, OPENING],
-        [*jaxserve, "bench", "--server", address, "--concurrency", "8"],
+        [*jaxserve, "generate", "--server", address, *(["--chat", REQUEST] if chats else [OPENING])],
         [sys.executable, "-c", program],
-        ["grpcurl", "-plaintext", "-d", json.dumps(body), address, "jaxserve.v1.Inference/Generate"],
-        ["curl", f"{http_url}/health"],
-        ["curl", f"{http_url}/metrics"],
+        [*jaxserve, "bench", "--server", address, "--num-prompts", "16", "--max-concurrency", "8"],
     ]
+    if shutil.which("grpcurl"):
+        commands.append(["grpcurl", "-plaintext", "-d", json.dumps(body), address, "jaxserve.v1.Inference/Generate"])
+    if shutil.which("curl"):
+        commands += [["curl", "--noproxy", "*", f"{http_url}/{path}"] for path in ("metrics", "health")]
+    if chats:  # last, or it would read the lines pasted after it
+        commands.append([*jaxserve, "chat", "--server", address])
     return [shlex.join(command) for command in commands]

@@ -207,6 +207,10 @@ def _read_line(line: bytes, trace: Trace) -> dict[str, Any] | None:
     return chunk.get("usage")
 
 
+def is_url(server: str) -> bool:
+    return server.lower().startswith(("http://", "https://"))
+
+
 def run(
     server: str,
     workload: Workload,
@@ -222,7 +226,7 @@ def run(
 
     async def main() -> Report:
         target: Target
-        if server.startswith(("http://", "https://")):
+        if is_url(server):
             target = OpenAITarget(server, model=model, api_key=api_key, ca_file=ca_file)
         else:
             target = GrpcTarget(server, api_key=api_key, tls=tls, ca_file=ca_file)

@@ -59,13 +59,15 @@ class SamplingFlags:
 
 @dataclass(frozen=True)
 class WorkloadFlags:
-    requests: int = setting(32, int, "Requests to send.")
+    num_prompts: int = setting(32, int, "Requests to send.")
     input_len: str = setting("128", str, "Prompt tokens after the shared prefix: N or LOW-HIGH.")
     output_len: str = setting("64", str, "Output tokens: N or LOW-HIGH.")
     shared_prefix: int = setting(0, int, "Tokens that start every prompt.", low=0, high=2**24)
-    concurrency: int | None = setting(None, int, "Most requests in flight. Default: 1, or no limit with a rate.")
+    max_concurrency: int | None = setting(None, int, "Most requests in flight. Default: 1, or no limit with a rate.")
     request_rate: float | None = setting(None, float, "Send at random times, this many a second.", low=0.001)
-    token_range: str = setting("256-16383", str, "Ids that prompts are drawn from: LOW-HIGH.")
+    token_range: str | None = setting(
+        None, str, "Ids that prompts are drawn from: LOW-HIGH. Default: 256-16383, or all of a smaller vocabulary."
+    )
     seed: int | None = setting(None, int, "Picks the prompts. Default: a new one, so that no cache knows them.", low=0)
     model: str | None = setting(None, str, "Model name for an OpenAI-style server. Default: the first that it lists.")
     timeout: float = setting(600.0, float, "Seconds after which a request counts as failed.", low=0.001, high=1_000_000)

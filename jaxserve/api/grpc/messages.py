@@ -23,7 +23,6 @@ from jaxserve.protocol import (
 
 MAX_REQUEST_BYTES = 64 * 2**20  # holds the longest legal prompt in any script
 MAX_JSON_CHARS = 2 * limits.MAX_PROMPT_CHARS  # of one chat
-MAX_DETOKENIZE_IDS = 2**21
 
 _MODES = {"raw": pb.LOGPROBS_MODE_RAW, "processed": pb.LOGPROBS_MODE_PROCESSED}
 _MODE_NAMES = {pb.LOGPROBS_MODE_UNSPECIFIED: "raw"} | {number: name for name, number in _MODES.items()}
@@ -69,11 +68,11 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
     )
 
 
-def request_fields(message: pb.GenerateRequest, max_model_len: int) -> dict[str, Any]:
+def request_fields(message: pb.GenerateRequest) -> dict[str, Any]:
     """The keywords of `Request`, but for the prompt and `stream`."""
     check_count("output_token_ids", message.output_token_ids, limits.MAX_SAMPLES)
-    for entry in message.output_token_ids:
-        check_count("output_token_ids", entry.ids, max_model_len)
+    if (count := sum(len(entry.ids) for entry in message.output_token_ids)) > limits.MAX_REPLY_ENTRIES:
+        raise InvalidRequest(f"output_token_ids has {count} tokens; the limit is {limits.MAX_REPLY_ENTRIES}")
     return {
         "sampling": sampling_from_proto(message.sampling),
         "output_token_ids": [entry.ids for entry in message.output_token_ids],

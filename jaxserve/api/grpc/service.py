@@ -12,10 +12,11 @@ from google.protobuf.message import DecodeError
 
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.grpc import messages, status
-from jaxserve.protocol import Backend, Event, InvalidRequest, JaxserveError, ModelInfo, NotFound, Request
+from jaxserve.protocol import Backend, Event, InvalidRequest, JaxserveError, ModelInfo, NotFound, Request, limits
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 INLINE_POSITIONS = 64  # log-probabilities at more positions than this are converted off the event loop
+LONG_PROMPT_BYTES = 2**18
 
 logger = logging.getLogger("jaxserve.api")
 
@@ -23,6 +24,7 @@ logger = logging.getLogger("jaxserve.api")
 class InferenceService:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._long_prompt = asyncio.Lock()
 
     def handler(self) -> grpc.GenericRpcHandler:
         handlers = {}
@@ -40,6 +42,8 @@ class InferenceService:
             events = [event async for event in source]
         for event in sorted(events, key=lambda event: event.index):
             await _add(reply, event)
+            if event.logprobs:  # many short samples add up to a long pause for every stream
+                await asyncio.sleep(0)
         return reply
 
     async def GenerateStream(self, message: pb.GenerateRequest, info: ModelInfo, context: Any) -> None:
@@ -55,7 +59,7 @@ class InferenceService:
         return pb.TokenizeResponse(token_ids=await self._tokenize(message, add))
 
     async def Detokenize(self, message: pb.DetokenizeRequest, info: ModelInfo, context: Any) -> pb.DetokenizeResponse:
-        messages.check_count("token_ids", message.token_ids, messages.MAX_DETOKENIZE_IDS)
+        messages.check_count("token_ids", message.token_ids, limits.MAX_REPLY_ENTRIES)
         text = await self._backend.detokenize(message.token_ids[:], skip_special_tokens=message.skip_special_tokens)
         return pb.DetokenizeResponse(text=text)
 
@@ -63,6 +67,20 @@ class InferenceService:
         return messages.info_to_proto(info)
 
     async def _tokenize(self, message: pb.GenerateRequest | pb.TokenizeRequest, add_special_tokens: bool) -> list[int]:
+        """Long prompts take turns. Together they would fill the memory, and the threads that short ones need."""
+        if message.ByteSize() <= LONG_PROMPT_BYTES:
+            return await self._encode(message, add_special_tokens)
+        await self._long_prompt.acquire()
+        task = asyncio.create_task(self._encode(message, add_special_tokens))
+        task.add_done_callback(self._end_turn)
+        return await asyncio.shield(task)  # a tokenizer cannot be interrupted, so a caller that leaves keeps its turn
+
+    def _end_turn(self, task: asyncio.Task[list[int]]) -> None:
+        self._long_prompt.release()
+        if not task.cancelled():
+            task.exception()  # or asyncio would log a refusal whose caller has left
+
+    async def _encode(self, message: pb.GenerateRequest | pb.TokenizeRequest, add_special_tokens: bool) -> list[int]:
         if message.HasField("text"):
             return await self._backend.tokenize(message.text, add_special_tokens=add_special_tokens)
         if message.HasField("chat"):
@@ -74,7 +92,7 @@ class InferenceService:
         self, message: pb.GenerateRequest, info: ModelInfo, context: Any, *, stream: bool
     ) -> tuple[Request, pb.GenerateResponse]:
         """The request, and a reply with the fields that are sent only once."""
-        fields = messages.request_fields(message, info.max_model_len)
+        fields = messages.request_fields(message)
         ids = message.token_ids.ids if message.HasField("token_ids") else await self._tokenize(message, True)
         if len(ids) >= info.max_model_len:  # `check_fits` says the same, but only after a pass over every id
             raise InvalidRequest(

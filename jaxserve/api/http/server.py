@@ -22,6 +22,7 @@ class HttpServer:
             ssl_keyfile=keyfile,
             backlog=network.BACKLOG,
             lifespan="off",
+            ws="none",
             log_config=None,
             access_log=False,
             server_header=False,

@@ -1,0 +1,64 @@
+"""A real `Server` on free loopback ports, with its event loop on a thread."""
+
+import asyncio
+import contextlib
+import subprocess
+import threading
+
+import grpc
+import httpx
+
+from jaxserve.api.grpc.inference_pb2_grpc import InferenceStub
+from jaxserve.api.server import Server
+
+DIRECT = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+
+
+class Running:
+    def __init__(self, loop, server):
+        self.loop, self.server, self.address = loop, server, server.grpc_address
+        self.channel = grpc.insecure_channel(self.address, DIRECT)
+        self.stub = InferenceStub(self.channel)
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(20)
+
+    def get(self, path, verify=False):
+        return httpx.get(self.server.http_url + path, verify=verify, trust_env=False)
+
+
+@contextlib.contextmanager
+def serving(backend, **settings):
+    """With no backend, the server stays in its loading state."""
+
+    async def start():
+        server = Server(**{"host": "127.0.0.1", "port": 0, "grpc_port": 0} | settings)
+        await server.start()
+        if backend:
+            await server.open(backend)
+        return server
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        thread = threading.Thread(target=loop.run_forever, daemon=True)
+        thread.start()
+        try:
+            running = Running(loop, asyncio.run_coroutine_threadsafe(start(), loop).result(20))
+            try:
+                yield running
+            finally:
+                running.channel.close()
+                running.run(running.server.stop(1))
+        finally:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+
+
+def make_identity(folder, name):
+    """The paths of a new self-signed certificate for 127.0.0.1, and of its key."""
+    certificate, key = str(folder / f"{name}.crt"), str(folder / f"{name}.key")
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
+        f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
