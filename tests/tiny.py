@@ -154,3 +154,13 @@ def write_checkpoint(name, folder, *, dtype="float32", shards=1) -> Path:
     index = {"metadata": {"total_size": sum(value.nbytes for value in tensors.values())}, "weight_map": homes}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
     return folder
+
+
+def edited(source, folder, tensors=None, **config) -> Path:
+    """A copy of a checkpoint with other tensors, or other values in its config. `...` removes a key."""
+    folder = Path(shutil.copytree(source, folder, dirs_exist_ok=True))
+    values = json.loads((folder / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+    if tensors is not None:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder

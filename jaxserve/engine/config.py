@@ -66,8 +66,12 @@ class EngineConfig:
     max_model_len: int | None = setting(
         None, int, "Most tokens in a prompt and its output. Default: the model's, or what the KV cache holds.", low=2
     )
-    max_num_seqs: int | None = setting(None, int, "Most sequences running at once. Default: 64 on a CPU, else 512.")
-    max_num_batched_tokens: int | None = setting(None, int, "Most tokens in a step. Default: 512 on a CPU, else 8192.")
+    max_num_seqs: int | None = setting(
+        None, int, "Most sequences running at once. Default: 64 on a CPU, else 512.", high=2**16
+    )
+    max_num_batched_tokens: int | None = setting(
+        None, int, "Most tokens in a step. Default: 512 on a CPU, else 8192.", high=2**20
+    )
     max_queued_tokens: int = setting(
         8_000_000, int, "Most prompt tokens and reply entries of unfinished requests. More are told to retry."
     )

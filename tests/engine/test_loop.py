@@ -218,7 +218,7 @@ def test_a_step_that_hangs_fails_health_and_its_callers(start):
     assert llm.backend.failure() is None
     llm.runner.on_result = lambda: release.wait(20) and None
     try:
-        with pytest.raises(Unavailable, match="step_timeout=0.2"):
+        with pytest.raises(Unavailable, match=r"step_timeout=0\.2"):
             llm.generate(ids(PROMPT), params(), timeout=15)
         assert "step_timeout=0.2" in llm.backend.failure()
     finally:

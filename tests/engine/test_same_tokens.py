@@ -99,9 +99,10 @@ def test_under_any_thread_count(served, threads):
 
 @pytest.mark.parametrize("caching", [True, False])
 def test_through_preemption(served, caching):
-    with borrow(served.parts, pages=13, max_tokens=40, caching=caching) as llm:
-        for prompts, samplings, alone in served.rounds:
-            assert llm.generate(prompts, samplings, priority=[-i // 4 for i in range(len(prompts))]) == alone
+    prompts, samplings, alone = served.rounds[caching]
+    growing = SamplingParams(n=4, max_tokens=90, ignore_eos=True, seed=0)  # these come first, and need the whole pool
+    with borrow(served.parts, pages=24, max_tokens=40, caching=caching) as llm:
+        assert llm.generate([ids([5]), *prompts], [growing, *samplings])[1:] == alone
         assert llm.backend.stats().preemptions > 0
 
 

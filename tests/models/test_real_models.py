@@ -34,5 +34,5 @@ def test_the_16_bit_default_scores_the_same_tokens_nearly_alike(model, record_pr
     ours = np.concatenate([prompt_logprobs(output) for output in outputs])
     errors = np.abs(ours - np.concatenate([case["prompt_logprobs"][1:] + case["logprobs"] for case in cases]))
     record_property("largest_and_mean_error", (errors.max(), errors.mean()))
-    assert errors.max() < 0.25
-    assert errors.mean() < 0.02
+    assert errors.max() < 0.2
+    assert errors.mean() < 0.01

@@ -1,0 +1,1 @@
+"""jaxserve against llama.cpp's server, on the same weights and requests: `python -m benchmarks.llama_cpp --help`."""
