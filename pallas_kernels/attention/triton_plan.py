@@ -28,7 +28,8 @@ class Work(NamedTuple):
 def scratch_slots(tokens: int, page_table: Array, page_size: int, split: int) -> int:
     sequences, max_pages = page_table.shape
     splits = -(-max_pages * page_size // split)
-    return 0 if splits == 1 else min(min(tokens, sequences * NARROW_TOKENS) * splits, SCRATCH_SLOTS)
+    wanted = min(tokens, sequences * NARROW_TOKENS) * splits if splits > 1 else 0
+    return wanted if tokens <= NARROW_TOKENS else min(wanted, SCRATCH_SLOTS)  # the smallest steps save a launch
 
 
 def list_work(batch: RaggedBatch, tokens: int, page_size: int, split: int, narrow_tile: int, wide_tile: int) -> Work:
@@ -57,7 +58,7 @@ def list_work(batch: RaggedBatch, tokens: int, page_size: int, split: int, narro
     narrow_items = _items(real, taken, starts[owner] + offset, positions[owner] + offset, owner, part, slot, stride)
 
     wide_items = merges = None
-    if tokens > NARROW_TOKENS or tokens * -(-batch.page_table.shape[1] * page_size // split) > SCRATCH_SLOTS:
+    if tokens > NARROW_TOKENS:
         wide_tiles = tiles(~narrow, wide_tile)
         owner, index, real = _expand(wide_tiles, min(tokens, tokens // wide_tile + sequences))
         offset = (wide_tiles[owner] - 1 - index) * wide_tile  # later tiles see more keys, so they start first

@@ -1,4 +1,4 @@
-"""Compiles a kernel to PTX with jax-triton 0.3.1, in background threads, and keeps the result on disk.
+"""Compiles a kernel to PTX with jax-triton, in background threads, and keeps the result on disk.
 
 Products and sums are never contracted by the compiler, so that two builds of one expression round alike.
 """
@@ -91,5 +91,5 @@ def _compile(variant: Variant) -> Binary:
     module = variant.source().make_ir(
         backend.target, settings, backend.get_codegen_implementation(settings), backend.get_module_map(), context
     )
-    built = triton_lib.compile_ttir_inplace(module, backend, settings, variant.capability, "cuda")
+    built = triton_lib.compile_ttir_to_ptx_inplace(module, backend, settings, variant.capability)
     return Binary(built.name, built.binary, built.shared_mem_bytes, backend.layouts)

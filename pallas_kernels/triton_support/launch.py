@@ -1,7 +1,8 @@
-"""Turns a `Launch` into an XLA custom call through jax-triton. All differences between its versions are here.
+"""Turns a `Launch` into the XLA custom call that jax-triton's runtime, which ships in JAX's CUDA plugin, executes.
 
-From 0.4, jax-triton passes tensor descriptors and calls the entry point that XLA can record in a CUDA graph. 0.3.1
-does neither, although jaxlib's half of it can. So there jax-triton compiles the kernel and this module emits the call.
+`jax_triton.triton_call` is not used. In 0.3.1 it passes no tensor descriptors and calls an entry point that XLA cannot
+record in a CUDA graph, and 0.4.1's does not lower on JAX 0.12.1. The compiler and the runtime beneath it are the same
+in both.
 """
 
 import functools
@@ -9,9 +10,8 @@ import zlib
 from typing import Any, NamedTuple
 
 import jax
-import jax_triton
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax_triton import triton_lib
@@ -19,47 +19,17 @@ from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler import ASTSource
 
 from pallas_kernels.triton_support import compiler
-from pallas_kernels.triton_support.compiler import Variant, options
+from pallas_kernels.triton_support.compiler import Variant
 from pallas_kernels.triton_support.target import DTYPE_NAMES, Launch, Read, Update, Window, Write
 
 runtime = triton_lib.triton_kernel_call_lib
 PASSES_DESCRIPTORS = hasattr(runtime, "create_tma_descriptor_parameter")  # not in jaxlib 0.10
-
-
-def run(launch: Launch, capability: int) -> list[Array]:
-    return (_call if hasattr(triton_lib, "TensorDescriptor") else _emit_call)(launch, capability)
+options = compiler.options
 
 
 def source(launch: Launch) -> ASTSource:
     """The kernel with its argument types and constants, as Triton's compiler takes it."""
     return _variant(launch, 0).source()
-
-
-def _call(launch: Launch, capability: int) -> list[Array]:
-    operands, results = [], []
-    for argument in launch.arguments:
-        if isinstance(argument, int):
-            operands.append(argument)
-            continue
-        buffer: Any = lax.empty(argument.shape, argument.dtype) if isinstance(argument, Write) else argument.array
-        if not isinstance(argument, Read):
-            buffer = jax.new_ref(buffer)
-            results.append(buffer)
-        window = _window(argument)
-        operands.append(
-            triton_lib.TensorDescriptor(buffer, window.shape, window.strides, window.block) if window else buffer
-        )
-    jax_triton.triton_call(
-        *operands,
-        kernel=launch.kernel,
-        out_type=(),
-        grid=launch.grid,
-        name=launch.kernel.__name__,
-        compute_capability=capability,
-        backend_options=options(launch.warps, launch.stages),
-        **launch.constants,
-    )
-    return [jax.freeze(result) for result in results]
 
 
 class _Call(NamedTuple):
@@ -70,7 +40,7 @@ class _Call(NamedTuple):
     aliases: tuple[tuple[int, int], ...]
 
 
-def _emit_call(launch: Launch, capability: int) -> list[Array]:
+def run(launch: Launch, capability: int) -> list[Array]:
     # The runtime hands out buffers in order, inputs first. Aliases of inputs go last, where no parameter takes them.
     inputs = [a for a in launch.arguments if isinstance(a, Read | Update)]
     updated = [i for i, a in enumerate(inputs) if isinstance(a, Update)]
