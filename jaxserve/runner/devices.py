@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 import pallas_kernels
 import sharding
 from jaxserve.protocol import ConfigError
+from jaxserve.runner.versions import jax_has_started
 from pallas_kernels import Kernels
 
 logger = logging.getLogger("jaxserve")
@@ -23,7 +24,7 @@ REFERENCE_COST = "Using the reference kernels, which are right but decode severa
 
 
 def open_mesh(spec: str | Mesh | None, gpu_memory_utilization: float) -> Mesh:
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ and not _jax_has_started():
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ and not jax_has_started():
         os.environ.setdefault(POOL_SHARE, str(gpu_memory_utilization))
     try:
         mesh = sharding.make_mesh(spec)
@@ -32,12 +33,6 @@ def open_mesh(spec: str | Mesh | None, gpu_memory_utilization: float) -> Mesh:
     if mesh.size != mesh.shape["tensor"]:
         raise ConfigError(f"mesh {sharding.describe(mesh)}: only the tensor axis can be split; try tensor={mesh.size}")
     return mesh
-
-
-def _jax_has_started() -> bool:
-    from jax._src import xla_bridge  # JAX has no public way to ask
-
-    return xla_bridge.backends_are_initialized()
 
 
 def choose_kernels(name: str, mesh: Mesh, exact: bool) -> Kernels:

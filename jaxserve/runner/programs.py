@@ -21,6 +21,7 @@ from jaxserve.runner import forward, sampler
 from jaxserve.runner.rows import COLUMN
 from jaxserve.runner.shapes import MIN_BUCKET, Shapes
 from jaxserve.runner.state import State, new_state, read_page, set_history, set_pages, state_specs, write_page
+from jaxserve.runner.versions import compiler_options
 from pallas_kernels import Kernels
 from sharding import RULES, ordered_sum, partition_spec
 
@@ -147,7 +148,3 @@ class Programs:
 
         tokens = jnp.full((LOOP_ROWS, self.shapes.max_repeats), sampler.SKIPPED, jnp.int32)
         return lax.while_loop(unfinished, decode, (jnp.int32(0), set_pages(state, batch.page_updates), tokens))[1:]
-
-
-def compiler_options(platform: str) -> dict[str, Any]:
-    return {}
