@@ -15,7 +15,7 @@ from benchmarks.gpu.matmul import LLAMA_8B
 from benchmarks.gpu.timing import Record, normal, seconds
 from pallas_kernels import Kernels, RaggedBatch, load
 
-LAYERS, HIDDEN, HEAD_DIM, CACHED_TOKENS = 32, 4096, 128, 180_224
+LAYERS, HIDDEN, HEAD_DIM, CACHED_TOKENS = 32, 4096, 128, 196_608
 IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
 LAUNCHES: dict[str, tuple[bool, dict[str, Any]]] = {  # whether the scan is unrolled, and XLA's options
     "unrolled": (True, {}),
