@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from jaxserve.api.server import Server
 from jaxserve.protocol import JaxserveError, LocalBackend, ModelInfo
@@ -65,7 +65,8 @@ class _Process:
         server = bind()
         await server.start()
         loading = _on_thread(load, "jaxserve-load")
-        await asyncio.wait([loading, self._stopping], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [loading, self._stopping]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._stopping.done():
             logger.info("Stopped while loading")
             return 0

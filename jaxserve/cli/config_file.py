@@ -66,8 +66,11 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     except OSError as error:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which could hold the API key
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+        if (at := data.find(":\u00a0".encode())) >= 0:  # from a web page; YAML blames another line
+            line = data.count(b"\n", 0, at) + 1
+            raise ConfigError(f"{path}, line {line}: a no-break space follows the colon; type a plain one") from None
+        where = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
+        raise ConfigError(f"{where}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:

@@ -45,9 +45,10 @@ def lines_to_paste(address: str, http_url: str, chats: bool) -> list[str]:
     call = f"chat({json.dumps(messages)}" if chats else f"generate({json.dumps(OPENING)}"
     program = (
         "from jaxserve import Client, SamplingParams; "
-        f"print(Client({json.dumps(address)}).{call}, SamplingParams(max_tokens=64))[0].outputs[0].text)"
+        f"print(Client({json.dumps(address)}).{call}, SamplingParams(max_tokens=64, temperature=0))[0].outputs[0].text)"
     )
-    body = ({"chat": {"messages": messages}} if chats else {"text": OPENING}) | {"sampling": {"max_tokens": 64}}
+    prompt = {"chat": {"messages": messages}} if chats else {"text": OPENING}
+    body = prompt | {"sampling": {"max_tokens": 64, "temperature": 0}}
     commands = [
         [*jaxserve, "generate", "--server", address, *(["--chat", REQUEST] if chats else [OPENING])],
         [sys.executable, "-c", program],
@@ -56,7 +57,7 @@ def lines_to_paste(address: str, http_url: str, chats: bool) -> list[str]:
     if shutil.which("grpcurl"):
         commands.append(["grpcurl", "-plaintext", "-d", json.dumps(body), address, "jaxserve.v1.Inference/Generate"])
     if shutil.which("curl"):
-        commands += [["curl", "--noproxy", "*", f"{http_url}/{path}"] for path in ("metrics", "health")]
+        commands += [["curl", "-sS", "--noproxy", "*", f"{http_url}/{path}"] for path in ("metrics", "health")]
     if chats:  # last, or it would read the lines pasted after it
         commands.append([*jaxserve, "chat", "--server", address])
     return [shlex.join(command) for command in commands]

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import re
 import sys
 
@@ -26,6 +27,7 @@ class _Formatter(logging.Formatter):
 
 def set_up() -> None:
     """Sends the log to standard error, and keeps a terminal's narrow encoding from ending a command."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC's core logs every failed handshake, in its own format
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("jaxserve")

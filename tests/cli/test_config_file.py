@@ -54,6 +54,7 @@ def test_each_way_of_saving_a_file_gives_the_same_settings(saved, content):
         ("- model\n", "must hold one YAML mapping"),
         ("port: 1\n---\nport: 2\n", "must hold one YAML mapping"),
         ("port: 1\napi-key: 'secret\n", "not valid YAML"),
+        ("model:\u00a0m\nport: 1\n", "line 1: a no-break space"),
         ("model: é\n".encode("cp1252"), "not UTF-8"),
         pytest.param("model: " + "[" * 2000, "nested too deeply", id="deep"),
         pytest.param("#" * (2**20 + 1), "is over 1048576 bytes", id="huge"),

@@ -143,7 +143,7 @@ class _Link:
 
 def _is_not_lost_wakeup(record: logging.LogRecord) -> bool:
     """grpc.aio wakes every loop in the process for each event. Those that lose the race log a harmless traceback."""
-    lost = record.exc_info is not None and isinstance(record.exc_info[1], BlockingIOError)
+    lost = isinstance(record.exc_info, tuple) and isinstance(record.exc_info[1], BlockingIOError)
     return not (lost and "PollerCompletionQueue" in record.getMessage())
 
 

@@ -42,7 +42,8 @@ def check_count(name: str, values: Sized, limit: int) -> None:
 
 def sampling_to_proto(sampling: SamplingParams) -> pb.SamplingParams:
     values = {spec.name: getattr(sampling, spec.name) for spec in fields(sampling)}
-    return pb.SamplingParams(**values | {"logprobs_mode": _MODES[sampling.logprobs_mode]})
+    values["logprobs_mode"] = _MODES[sampling.logprobs_mode]
+    return pb.SamplingParams(**values)
 
 
 def sampling_from_proto(message: pb.SamplingParams) -> SamplingParams:
@@ -207,4 +208,5 @@ def info_to_proto(info: ModelInfo) -> pb.InfoResponse:
 
 def info_from_proto(message: pb.InfoResponse) -> ModelInfo:
     values = {spec.name: getattr(message, spec.name) for spec in fields(ModelInfo)}
-    return ModelInfo(**values | {"eos_token_ids": tuple(message.eos_token_ids)})
+    values["eos_token_ids"] = tuple(message.eos_token_ids)
+    return ModelInfo(**values)
