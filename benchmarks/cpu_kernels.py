@@ -1,4 +1,4 @@
-"""Times one model step made of the CPU kernels alone, beside the reference and this machine's ceilings.
+"""Times one model step made of the CPU kernels alone, beside this machine's ceilings.
 
     python -m benchmarks.cpu_kernels [--kernels cpu reference] [--dtype bfloat16]
 
@@ -43,7 +43,12 @@ def random_weights(kernels: Kernels, dtype: np.dtype) -> dict[str, Array]:
 
     def stack(name: str, shape: tuple[int, int], layers: int) -> Array:
         weight = (rng.standard_normal(shape, np.float32) * shape[1] ** -0.5).astype(dtype)
-        return jax.device_put(np.stack([kernels.pack(weight, gated=name == "gated")] * layers))
+        packed = kernels.pack(weight, gated=name == "gated")
+        # Like the engine's loader: NumPy asks for huge pages, and the device adopts an aligned array as it is.
+        raw = np.empty(layers * packed.nbytes + 64, np.uint8)
+        stacked = raw[-raw.ctypes.data % 64 :][: layers * packed.nbytes].view(dtype).reshape(layers, *packed.shape)
+        stacked[:] = packed
+        return jax.device_put(stacked)
 
     weights = {name: stack(name, shape, LAYERS) for name, shape in MATRICES.items()}
     return weights | {"head": stack("head", (VOCABULARY, HIDDEN), 1), "norm": jnp.ones((LAYERS, HIDDEN))}
@@ -109,13 +114,18 @@ def median_time(run: Callable[[], Any], seconds: float) -> float:
     return statistics.median(times)
 
 
-def time_step(kernels: Kernels, weights: dict[str, Array], dtype: np.dtype, workload: Workload) -> float:
-    cache = jnp.full((LAYERS, PAGES, KV_HEADS, 2, PAGE_SIZE, HEAD_DIM), 0.1, dtype)
+def filled_cache(kernels: Kernels, dtype: np.dtype) -> Array:
+    """From the back end's own allocator, and written, since untouched memory all reads as one page of zeros."""
+    empty = jax.jit(lambda: kernels.allocate((LAYERS, PAGES, KV_HEADS, 2, PAGE_SIZE, HEAD_DIM), dtype))()
+    return jax.jit(lambda cache: jnp.full_like(cache, 0.1), donate_argnums=0, keep_unused=True)(empty)
+
+
+def time_step(kernels: Kernels, weights: dict[str, Array], caches: list[Array], workload: Workload) -> float:
+    """`caches` holds the one cache, which each step consumes and replaces."""
     inputs, compiled = step_inputs(workload), jax.jit(functools.partial(step, kernels), donate_argnums=1)
 
     def run() -> Array:
-        nonlocal cache
-        tokens, cache = compiled(weights, cache, *inputs)
+        tokens, caches[0] = compiled(weights, caches[0], *inputs)
         return tokens
 
     return median_time(run, 0.5)
@@ -130,18 +140,18 @@ def time_sampling(kernels: Kernels, *settings: Any) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kernels", nargs="+", default=["cpu", "reference"], choices=["cpu", "reference"])
+    parser.add_argument("--kernels", nargs="+", default=["cpu"], choices=["cpu", "reference"])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--max-tokens", type=int, default=512, help="leave out steps with more tokens than this")
     options = parser.parse_args()
     dtype, bandwidth, peak = jnp.dtype(options.dtype), read_bandwidth(), multiply_add_peak()
     print(f"ceilings: {bandwidth / 1e9:.1f} GB/s read, {peak / 1e9:.0f} GFLOP/s")
     for kernels in map(load, options.kernels):
-        weights = random_weights(kernels, dtype)
+        weights, caches = random_weights(kernels, dtype), [filled_cache(kernels, dtype)]
         print(f"\n{kernels.name} ({kernels.numerics}), {dtype}")
         print("sequences  new  length       ms  tokens/s  of bandwidth  of peak")
         for workload in (w for w in WORKLOADS if w.sequences * w.new <= options.max_tokens):
-            seconds, (size, operations) = time_step(kernels, weights, dtype, workload), cost(workload, dtype)
+            seconds, (size, operations) = time_step(kernels, weights, caches, workload), cost(workload, dtype)
             print(
                 f"{workload.sequences:9} {workload.new:4} {workload.length:7} {seconds * 1e3:8.2f}"
                 f" {workload.sequences * workload.new / seconds:9.0f}"

@@ -15,10 +15,7 @@ float read_memory(const float* data, int64_t count) {
   parallel_for(threads, [&](int64_t thread) {
     Vec sums[kStreams] = {};
     for (const float *at = data + thread * kStreams * length, *end = at + length; at < end; at += kLanes) {
-      UNROLL for (int s = 0; s < kStreams; ++s) {
-        prefetch(uintptr_t(at + s * length) + 1024);
-        sums[s] = sums[s] + load(at + s * length);
-      }
+      UNROLL for (int s = 0; s < kStreams; ++s) sums[s] = sums[s] + load(at + s * length);
     }
     totals[thread] = sum_of(sums[0] + sums[1] + sums[2] + sums[3]);
   });

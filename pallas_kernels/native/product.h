@@ -82,6 +82,7 @@ template <int Rows, int Panels> struct Sums {
 
 // A prefetch never faults, so `address` may be anything.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+INLINE void prefetch_near(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3); }
 
 }  // namespace
 }  // namespace pallas_kernels

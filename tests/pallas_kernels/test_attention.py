@@ -66,5 +66,5 @@ def test_a_prompt_has_the_same_bits_whole_and_in_pieces(long_and_short):
 
 
 def test_large_scores_do_not_overflow(kernels):
-    sequences = PagedSequences(kernels, [150], F32, 2, 1, 16, spread=60)
-    assert_matches_float64(sequences, [(0, 140, 150)], tokens=10, roundings=500)
+    sequences = PagedSequences(kernels, [530, 37], F32, 3, 1, 32, spread=60)  # shapes that are already compiled
+    assert_matches_float64(sequences, [(0, 520, 526), (0, 140, 143), (1, 0, 2), (1, 36, 37)], 48, roundings=500)

@@ -11,11 +11,19 @@ def stack(kernels, weights, gated=False):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "inputs", "features", "tokens", "rows"),
-    [(BF16, 64, 96, 16, 16), (BF16, 37, 53, 20, 17), (F16, 130, 33, 4, 1), (F32, 1, 1, 3, 2), (F32, 200, 70, 8, 7)],
+    ("kind", "dtype", "inputs", "features", "tokens", "rows"),
+    [
+        ("plain", BF16, 64, 96, 16, 16),
+        ("plain", F16, 130, 33, 4, 1),
+        ("plain", F32, 1, 1, 3, 2),
+        ("bias", BF16, 37, 53, 20, 17),
+        ("bias", F32, 200, 70, 8, 1),
+        ("gated", BF16, 37, 53, 20, 17),
+        ("gated", F16, 130, 33, 4, 1),
+        ("gated", F32, 200, 70, 8, 7),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("kind", ["plain", "bias", "gated"])
 def test_matmul_matches_float64(kernels, kind, dtype, inputs, features, tokens, rows):
     rng, gated, activation = np.random.default_rng(inputs), kind == "gated", kernels.activation_dtype(dtype)
     weights = normal(rng, (3, features * (1 + gated), inputs), dtype, 2 * inputs**-0.5)

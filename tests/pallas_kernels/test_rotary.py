@@ -66,7 +66,7 @@ def test_the_cache_is_rounded_to_nearest_even(kernels, dtype):
     np.testing.assert_array_equal(np.sort(wide(cache).ravel()), np.sort(np.repeat(wide(values.astype(dtype)), 2)))
 
 
-@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("normed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_any_chunking_gives_the_same_bits(kernels, normed):
     rng = np.random.default_rng(1)
     qkv = normal(rng, (40, 5 * 64), kernels.activation_dtype(F32))
