@@ -1,0 +1,1 @@
+"""Mixture-of-experts dispatch: route, sort by expert, multiply, combine."""

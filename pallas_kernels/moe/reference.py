@@ -1,0 +1,106 @@
+"""The mixture-of-experts signatures, in plain JAX.
+
+An assignment is one of a token's `top_k` choices. Assignments are sorted by expert and multiplied a fixed tile at a
+time, so none is dropped and an expert that nobody chose is never read. A token's results are added in the order of
+its choices, which no other token can change.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.tiles import map_row_tiles
+
+ROW_TILE = 16
+
+
+def route(
+    logits: Array,  # [tokens, experts]
+    rows: Array | int,
+    *,
+    top_k: int,
+    renormalize: bool = True,
+) -> tuple[Array, Array]:  # choices, int32, and their gates, float32: both [tokens, top_k]
+    """Each token's `top_k` experts, best first, ties to the lowest index.
+
+    With `renormalize` the gates are a softmax over the chosen logits (Mixtral, GraniteMoE, and Qwen3-MoE with
+    `norm_topk_prob`). Without it they are the chosen entries of a softmax over all the logits.
+    """
+    check_routing(logits, top_k)
+
+    def choose(tile: Array) -> tuple[Array, Array]:
+        tile = tile.astype(jnp.float32)
+        best, choices = lax.top_k(jnp.where(tile == 0, 0, tile), top_k)  # top_k ranks -0.0 below 0.0
+        mass = jnp.exp((best if renormalize else tile) - best[:, :1]).sum(axis=1, keepdims=True)
+        return choices, jnp.exp(best - best[:, :1]) / mass
+
+    return map_row_tiles(choose, (logits,), rows, ROW_TILE)
+
+
+def apply_experts(
+    x: Array,  # [tokens, hidden]
+    choices: Array,  # int32 [tokens, top_k]
+    gates: Array,  # float32 [tokens, top_k]
+    gate_up: Array,  # [layers, experts, 2 * intermediate, hidden]: the gate's rows, then those of what it multiplies
+    down: Array,  # [layers, experts, hidden, intermediate]
+    layer: Array | int,
+    rows: Array | int,
+) -> Array:  # like x
+    """The sum over a token's choices of `gates * ((silu(x @ gate.T) * (x @ up.T)) @ down.T)`.
+
+    Sums are in float32; the activation and each expert's result are rounded to `x`'s dtype. A choice outside
+    `range(experts)` adds nothing, so a shard of the experts can be given `choices - first_expert`.
+    """
+    check_experts(x, choices, gates, gate_up, down)
+    (tokens, top_k), (_, experts, hidden, intermediate) = choices.shape, down.shape
+    real = (choices >= 0) & (choices < experts) & (jnp.arange(tokens) < rows)[:, None]
+    keys = jnp.where(real, choices, experts).ravel()
+    order = jnp.pad(jnp.argsort(keys), (0, ROW_TILE))
+    counts = jnp.bincount(keys, length=experts + 1)[:experts]
+    ends, tile_counts = jnp.cumsum(counts), -(-counts // ROW_TILE)
+    tile_ends = jnp.cumsum(tile_counts)
+
+    def product(tile: Array, weight: Array) -> Array:
+        tile, weight = lax.optimization_barrier((tile, weight.astype(tile.dtype)))
+        return jnp.einsum(
+            "tk,nk->tn", tile, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
+        )
+
+    def apply_tile(tile: Array, results: Array) -> Array:
+        expert = jnp.sum(tile_ends <= tile)
+        start = ends[expert] - counts[expert] + (tile - tile_ends[expert] + tile_counts[expert]) * ROW_TILE
+        assignments = lax.dynamic_slice_in_dim(order, start, ROW_TILE)
+        both = product(x[assignments // top_k], gate_up[layer, expert])
+        activation = (jax.nn.silu(both[:, :intermediate]) * both[:, intermediate:]).astype(x.dtype)
+        own = jnp.where(start + jnp.arange(ROW_TILE) < ends[expert], assignments, len(results))
+        return results.at[own].set(product(activation, down[layer, expert]).astype(x.dtype), mode="drop")
+
+    def combine(results: Array, gates: Array) -> Array:
+        total = jnp.zeros((ROW_TILE, hidden), jnp.float32)
+        for choice in range(top_k):
+            total += gates[:, choice, None] * results[:, choice].astype(jnp.float32)
+        return total.astype(x.dtype)
+
+    results = lax.fori_loop(0, tile_ends[-1], apply_tile, jnp.zeros((tokens * top_k, hidden), x.dtype))
+    return map_row_tiles(combine, (results.reshape(tokens, top_k, hidden), jnp.where(real, gates, 0)), rows, ROW_TILE)
+
+
+def check_routing(logits: Array, top_k: int) -> None:
+    if logits.ndim != 2 or not 1 <= top_k <= logits.shape[1]:
+        raise ValueError(
+            f"routing needs logits [tokens, experts] and 1 <= top_k <= experts, got {logits.shape}, {top_k}"
+        )
+
+
+def check_experts(x: Array, choices: Array, gates: Array, gate_up: Array, down: Array) -> None:
+    if x.ndim != 2 or choices.ndim != 2 or choices.shape != gates.shape or len(choices) != len(x):
+        raise ValueError(
+            "x must be [tokens, hidden], and choices and gates both [tokens, top_k]; "
+            f"got {x.shape}, {choices.shape} and {gates.shape}"
+        )
+    hidden = x.shape[1]
+    if down.ndim != 4 or down.shape[2] != hidden or gate_up.shape != (*down.shape[:2], 2 * down.shape[3], hidden):
+        raise ValueError(
+            f"gate_up must be [layers, experts, 2 * intermediate, {hidden}] and down "
+            f"[layers, experts, {hidden}, intermediate]; got {gate_up.shape} and {down.shape}"
+        )

@@ -1,0 +1,309 @@
+"""Mixture-of-experts dispatch in Triton: route, sort, two grouped matmuls, combine.
+
+The sort is a counting sort with one program per expert. A grouped matmul has one program per (expert, row tile,
+column tile), enough for the worst routing; each finds its tile from the experts' counts, and spare ones exit at once.
+The first gathers its rows from `x` and the second scatters its rows back, so nothing is permuted in a pass of its own.
+
+Order of sums: one accumulator walks a row's inputs in ascending order, 16 at a time on the tensor cores, whatever the
+tile; inputs are never split between programs. A token's results are added in the order of its choices.
+"""
+
+# Triton gives a meaning to the annotations of a kernel, so its tensors have none.
+# ruff: noqa: ANN001, ANN202
+
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax import Array
+
+from pallas_kernels.moe.reference import check_experts, check_routing
+from pallas_kernels.moe.tiles import Tiles, choose_tiles
+from pallas_kernels.triton_support.target import Read, Target, Window, Write, check_float, scalar
+
+ROUTE_ROWS = 4
+SORT_BLOCK = 4096
+COMBINE_COLUMNS = 1024
+
+
+def route(
+    target: Target, logits: Array, rows: Array | int, *, top_k: int, renormalize: bool = True
+) -> tuple[Array, Array]:
+    """See `reference.route`."""
+    check_routing(logits, top_k)
+    check_float("logits", logits.dtype)
+    tokens, experts = logits.shape
+    choices, gates = target.launch(
+        _route,
+        logits,
+        scalar(rows),
+        Write((tokens, top_k), jnp.int32),
+        Write((tokens, top_k), jnp.float32),
+        grid=(triton.cdiv(tokens, ROUTE_ROWS),),
+        EXPERTS=experts,
+        TOP_K=top_k,
+        RENORMALIZE=renormalize,
+        ROWS=ROUTE_ROWS,
+        EXPERT_LANES=triton.next_power_of_2(experts),
+        CHOICE_LANES=triton.next_power_of_2(top_k),
+    )
+    return choices, gates
+
+
+def apply_experts(
+    target: Target,
+    x: Array,
+    choices: Array,
+    gates: Array,
+    gate_up: Array,
+    down: Array,
+    layer: Array | int,
+    rows: Array | int,
+    *,
+    tiles: tuple[Tiles, Tiles] | None = None,  # for the two products, instead of the tuned ones
+) -> Array:
+    """See `reference.apply_experts`."""
+    check_experts(x, choices, gates, gate_up, down)
+    for name, array in {"x": x, "gate_up": gate_up, "down": down}.items():
+        check_float(name, array.dtype)
+    (tokens, top_k), (_, experts, hidden, _) = choices.shape, down.shape
+    first, second = tiles or choose_tiles(
+        target, tokens * top_k, experts, max(a.dtype.itemsize for a in (x, gate_up, down))
+    )
+    order, spans = sort_by_expert(target, choices, rows, experts)
+    activations = grouped_matmul(target, x, gate_up, layer, order, spans, first, gated=True)
+    results = grouped_matmul(target, activations, down, layer, order, spans, second, gated=False)
+    return target.launch(
+        _combine,
+        results,
+        choices,
+        gates,
+        scalar(rows),
+        Write(x.shape, x.dtype),
+        grid=(tokens, triton.cdiv(hidden, COMBINE_COLUMNS)),
+        HIDDEN=hidden,
+        EXPERTS=experts,
+        TOP_K=top_k,
+        COLUMNS=COMBINE_COLUMNS,
+    )[0]
+
+
+def sort_by_expert(target: Target, choices: Array, rows: Array | int, experts: int) -> tuple[Array, Array]:
+    """The real assignments' indices into `choices.ravel()` by expert, and each expert's start and count among them."""
+    block = min(SORT_BLOCK, max(triton.next_power_of_2(choices.size), 128))
+    order, spans = target.launch(
+        _sort,
+        choices,
+        scalar(rows),
+        Write((choices.size,), jnp.int32),
+        Write((2, experts), jnp.int32),
+        grid=(experts,),
+        warps=max(block // 256, 4),
+        EXPERTS=experts,
+        TOP_K=choices.shape[1],
+        BLOCK=block,
+    )
+    return order, spans
+
+
+def grouped_matmul(
+    target: Target,
+    x: Array,
+    weights: Array,
+    layer: Array | int,
+    order: Array,
+    spans: Array,
+    tiles: Tiles,
+    *,
+    gated: bool,
+) -> Array:
+    """With `gated`, tokens to activations in sorted order. Without, those to results in the order of assignments."""
+    layers, experts, outputs, inputs = weights.shape
+    halves = 2 if gated else 1
+    width = outputs // halves
+    copy_weights = target.copy_engine and tiles.copy_engine and inputs % 8 == 0
+    copy_x = copy_weights and not gated and tiles.rows > 64  # it cannot gather, nor skip the rows of a sparse tile
+    x_window = Window(x.shape, (inputs, 1), (tiles.rows, tiles.depth))
+    weights_window = Window(
+        (layers * experts * halves, width, inputs),
+        (width * inputs, inputs, 1),
+        (halves, tiles.columns // halves, tiles.depth),
+    )
+    row_tiles = min(len(order), (len(order) + experts * (tiles.rows - 1)) // tiles.rows)
+    return target.launch(
+        _grouped_matmul,
+        Read(x, x_window if copy_x else None),
+        Read(weights, weights_window if copy_weights else None),
+        scalar(layer),
+        order,
+        spans,
+        Write((len(order), width), x.dtype),
+        grid=(row_tiles * triton.cdiv(outputs, tiles.columns),),
+        warps=tiles.warps,
+        stages=tiles.stages,
+        EXPERTS=experts,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        TOP_K=len(order) // len(x),
+        GATED=gated,
+        ROWS=tiles.rows,
+        COLUMNS=tiles.columns,
+        DEPTH=tiles.depth,
+        BAND=tiles.band,
+        TRANSPOSED=tiles.transposed,
+        COPY_X=copy_x,
+        COPY_WEIGHTS=copy_weights,
+        EXPERT_LANES=triton.next_power_of_2(experts),
+    )[0]
+
+
+@triton.jit
+def _route(
+    logits,
+    rows,
+    choices,
+    gates,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    EXPERT_LANES: tl.constexpr,
+    CHOICE_LANES: tl.constexpr,
+):
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    expert, rank = tl.arange(0, EXPERT_LANES)[None, :], tl.arange(0, CHOICE_LANES)[None, :]
+    real = token < tl.load(rows)
+    scores = tl.load(logits + token * EXPERTS + expert, real & (expert < EXPERTS), 0).to(tl.float32)
+    scores = tl.where(expert < EXPERTS, scores, -float("inf"))
+    peak = tl.max(scores, 1, keep_dims=True)
+    left = tl.broadcast_to(expert < EXPERTS, (ROWS, EXPERT_LANES))
+    chosen = tl.zeros((ROWS, CHOICE_LANES), tl.int32)
+    weights = tl.zeros((ROWS, CHOICE_LANES), tl.float32)
+    mass = tl.zeros((ROWS, 1), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        best = tl.max(tl.where(left, scores, -float("inf")), 1, keep_dims=True)
+        # "Not below" holds for NaN too, so the choices are distinct experts whatever the logits.
+        winner = tl.min(tl.where(left & ~(scores < best), expert, EXPERTS), 1, keep_dims=True)
+        left &= expert != winner
+        weight = tl.exp(best - peak)
+        chosen, weights = tl.where(rank == choice, winner, chosen), tl.where(rank == choice, weight, weights)
+        mass += weight
+    everything = tl.exp(scores - peak)
+    # A NaN logit must reach the gates, though the GPU's maximum passes over it.
+    mass += tl.sum(everything * 0 if RENORMALIZE else tl.where(left, everything, 0), 1, keep_dims=True)
+    tl.store(choices + token * TOP_K + rank, chosen, real & (rank < TOP_K))
+    tl.store(gates + token * TOP_K + rank, weights / mass, real & (rank < TOP_K))
+
+
+@triton.jit
+def _sort(choices, rows, order, spans, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+    expert, assignments, lane = tl.program_id(0), tl.load(rows) * TOP_K, tl.arange(0, BLOCK)
+    before = tl.zeros((BLOCK,), tl.int32)
+    for at in range(0, assignments, BLOCK):
+        chosen = tl.load(choices + at + lane, at + lane < assignments, -1)
+        before += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    start = tl.sum(before)
+    end = start
+    for at in range(0, assignments, BLOCK):
+        own = (tl.load(choices + at + lane, at + lane < assignments, -1) == expert).to(tl.int32)
+        tl.store(order + end + tl.cumsum(own, 0) - 1, at + lane, own == 1)
+        end += tl.sum(own)
+    tl.store(spans + expert, start)
+    tl.store(spans + EXPERTS + expert, end - start)
+
+
+@triton.jit
+def _grouped_matmul(
+    x,
+    weights,
+    layer,
+    order,
+    spans,
+    out,
+    EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    COPY_X: tl.constexpr,
+    COPY_WEIGHTS: tl.constexpr,
+    EXPERT_LANES: tl.constexpr,
+):
+    COLUMN_TILES: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    lane = tl.arange(0, EXPERT_LANES)
+    programs = (tl.load(spans + EXPERTS + lane, lane < EXPERTS, 0) + ROWS - 1) // ROWS * COLUMN_TILES
+    finished = tl.cumsum(programs, 0) <= tl.program_id(0)
+    expert = tl.sum(finished.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    start, count = tl.load(spans + expert), tl.load(spans + EXPERTS + expert)
+    # Programs that run together share a band of row tiles and a few column tiles, which stay in L2.
+    program = tl.program_id(0) - tl.sum(tl.where(finished, programs, 0))
+    band, within = program // (BAND * COLUMN_TILES) * BAND, program % (BAND * COLUMN_TILES)
+    height = tl.minimum((count + ROWS - 1) // ROWS - band, BAND)
+    first_row, column_tile = (band + within % height) * ROWS, within // height
+
+    # With GATED, the first half of a tile's columns is the gate and the second half is what it multiplies.
+    HALVES: tl.constexpr = 2 if GATED else 1
+    WIDTH: tl.constexpr = OUTPUTS // HALVES
+    HALF: tl.constexpr = COLUMNS // HALVES
+    row, column, depth = first_row + tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, DEPTH)[None, :]
+    real = (row < count)[:, None]
+    assignment = tl.load(order + start + row, row < count, 0)
+    source, target = (assignment // TOP_K, start + row) if GATED else (start + row, assignment)
+    matrix = tl.load(layer) * EXPERTS + expert
+    if not COPY_X:
+        x += source.to(tl.int64)[:, None] * INPUTS + depth
+    if not COPY_WEIGHTS:
+        weight_row = column // HALF * WIDTH + (column_tile * HALF + column % HALF) % WIDTH
+        weights += matrix.to(tl.int64) * OUTPUTS * INPUTS + (weight_row[:, None] * INPUTS + depth)
+
+    total = tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
+    for at in range(0, INPUTS, DEPTH):
+        inside = depth < (INPUTS - at if INPUTS % DEPTH else DEPTH)
+        a = x.load([start + first_row, at]) if COPY_X else tl.load(x + at, real & inside, 0)
+        if COPY_WEIGHTS:
+            b = weights.load([matrix * HALVES, column_tile * HALF, at]).reshape(COLUMNS, DEPTH)
+        else:
+            b = tl.load(weights + at, inside, 0)
+        b = b.to(a.dtype)
+        left, right = (b, a) if TRANSPOSED else (a, b)
+        total = tl.dot(left, right.T, total, input_precision="ieee")
+
+    if TRANSPOSED:
+        total = total.T
+    if GATED:
+        gate, up = total.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+        total = gate / (1 + tl.exp(-gate)) * up
+    feature = column_tile * HALF + tl.arange(0, HALF)[None, :]
+    out += target.to(tl.int64)[:, None] * WIDTH + feature
+    tl.store(out, total.to(out.dtype.element_ty), real & (feature < WIDTH))
+
+
+@triton.jit
+def _combine(
+    results,
+    choices,
+    gates,
+    rows,
+    out,
+    HIDDEN: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    if token >= tl.load(rows):
+        return
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        assignment = token * TOP_K + choice
+        expert = tl.load(choices + assignment)
+        real = (expert >= 0) & (expert < EXPERTS)
+        result = tl.load(results + assignment * HIDDEN + column, real & (column < HIDDEN), 0)
+        total += tl.where(real, tl.load(gates + assignment), 0) * result.to(tl.float32)
+    tl.store(out + token * HIDDEN + column, total.to(out.dtype.element_ty), column < HIDDEN)
