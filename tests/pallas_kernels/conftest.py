@@ -7,6 +7,7 @@ import pytest
 
 from pallas_kernels import Unavailable, load
 from pallas_kernels.backends import cpu
+from pallas_kernels.backends.mosaic import OLDEST_JAX
 
 
 def cpu_paths():
@@ -33,5 +34,7 @@ def kernels(request):
 
 
 def pytest_ignore_collect(collection_path):
-    """Files named `test_*_device.py` are collected only where there is a GPU."""
+    """Files named `test_*_device.py` are collected only where there is a GPU, and Mosaic GPU needs a recent JAX."""
+    if collection_path.stem in ("test_mosaic_attention", "test_mosaic_device") and jax.__version_info__ < OLDEST_JAX:
+        return True
     return (collection_path.name.endswith("_device.py") and jax.default_backend() != "gpu") or None
