@@ -5,22 +5,17 @@ from pallas_kernels.triton_support.tile_sizes import AttentionTiles, MatmulTiles
 ROW_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 MATMUL = (
     MatmulTiles(16, 16, 256, 2, 6),
-    MatmulTiles(16, 32, 512, 4, 5),
     MatmulTiles(16, 32, 256, 2, 4),
-    MatmulTiles(16, 32, 256, 4, 8),
+    MatmulTiles(16, 32, 256, 2, 8),
     MatmulTiles(16, 32, 256, 4, 5, copy_engine=False),
     MatmulTiles(16, 64, 128, 4, 5, transposed=True, copy_engine=False),
     MatmulTiles(16, 64, 128, 4, 5, transposed=True),
     MatmulTiles(16, 64, 256, 4, 5, transposed=True),
-    MatmulTiles(16, 64, 256, 4, 3),
-    MatmulTiles(16, 128, 128, 4, 3, transposed=True),
     MatmulTiles(16, 128, 128, 4, 6, transposed=True),
     MatmulTiles(32, 32, 256, 4, 6),
     MatmulTiles(32, 64, 128, 4, 4, transposed=True),
     MatmulTiles(32, 64, 256, 4, 4, transposed=True),
     MatmulTiles(64, 32, 128, 4, 8),
-    MatmulTiles(64, 32, 256, 4, 4),
-    MatmulTiles(64, 64, 128, 4, 3),
     MatmulTiles(64, 64, 128, 4, 6),
     MatmulTiles(64, 128, 64, 4, 4),
     MatmulTiles(64, 128, 128, 4, 4),
@@ -29,33 +24,21 @@ MATMUL = (
     MatmulTiles(128, 128, 64, 8, 6),
     MatmulTiles(128, 128, 64, 4, 5, persistent=True),
     MatmulTiles(128, 256, 64, 8, 4),
+    MatmulTiles(128, 256, 64, 8, 3, persistent=True),
     MatmulTiles(128, 256, 64, 8, 4, persistent=True),
-    MatmulTiles(256, 128, 64, 8, 3, persistent=True),
 )
-ORDERS = ((64, 256), (128, 256), (64, 512), (128, 512))  # keys per block and per split
+ORDERS = ((64, 256), (64, 512))  # keys per block and per split
 ATTENTION = {
-    "narrow": (
-        AttentionTiles(64, 4, 2, 32),
-        AttentionTiles(64, 4, 3, 2),
-        AttentionTiles(64, 4, 3, 32),
-        AttentionTiles(64, 4, 5, 32),
-        AttentionTiles(16, 1, 3, 32),
-    ),
-    "wide": (
-        AttentionTiles(64, 4, 2, 32),
-        AttentionTiles(64, 4, 3, 32),
-        AttentionTiles(128, 8, 3, 32),
-        AttentionTiles(128, 8, 4, 1),
-        AttentionTiles(128, 8, 4, 32),
-    ),
+    "narrow": (AttentionTiles(64, 4, 3, 2), AttentionTiles(64, 4, 3, 32), AttentionTiles(64, 4, 2, 32)),
+    "wide": (AttentionTiles(64, 4, 3, 32), AttentionTiles(128, 8, 3, 32)),
 }
 
 
 def suits(tiles: MatmulTiles, tokens: int, outputs: int) -> bool:
-    """Whether a candidate stands a chance: it is not mostly padding, and makes neither too few tiles nor too many."""
+    """Whether a candidate stands a chance: it has no padding, and makes neither too few tiles nor too many."""
     down = -(-tokens // tiles.rows)
     count = down * -(-outputs // tiles.columns)
-    if tiles.rows > max(tokens, 64) or (tiles.rows > tokens and tiles.columns > 32):
+    if tiles.rows > tokens or (count > 1000 and tokens > 512 and tiles.columns < 256):
         return False
     if tiles.rows < 64:
         return down == 1 or (down == 2 and count <= 264)

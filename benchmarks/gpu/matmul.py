@@ -49,10 +49,12 @@ def stack(matrix: Matrix) -> Array:
 
 
 def timed(op: Callable[..., Array], matrix: Matrix, x: Array, weights: Array) -> Timed:
-    def call(x: Array, weights: Array, rows: Array, layer: Array) -> Array:
-        return op(x, weights, layer, rows, **matrix.settings)
+    def call(weights: Array, rows: Array, variant: tuple[Array, Array]) -> Array:
+        return op(variant[0], weights, variant[1], rows, **matrix.settings)
 
-    return Timed(call, (x, weights, jnp.int32(len(x))), indices(matrix.calls(len(x)), matrix.layers))
+    # Each call has `x` as a parameter of its own, or XLA would merge its products with a stack of one layer.
+    variants = [(x, layer) for layer in indices(matrix.calls(len(x)), matrix.layers)]
+    return Timed(call, (weights, jnp.int32(len(x))), variants)
 
 
 def run(record: Record) -> None:

@@ -37,20 +37,21 @@ class Timed:
             return jnp.stack([x[(0,) * x.ndim].astype(jnp.float32) for x in jax.tree.leaves(results)])
 
         program = jax.jit(calls).lower(self.arguments, self.variants).compile(self.options)
+        jax.block_until_ready(program(self.arguments, self.variants))  # loads the kernels and records the graph
         return lambda: seconds(lambda: program(self.arguments, self.variants)) / len(self.variants)
 
 
-def seconds(call: Callable[[], Any], duration: float = 0.008) -> float:
+def seconds(call: Callable[[], Any], duration: float = 0.01) -> float:
     """The median of three runs of about `duration`, each of calls queued back to back, after a warm-up."""
 
     def mean_of(count: int) -> float:
-        jax.block_until_ready(call())
         started = time.perf_counter()
         for _ in range(count - 1):
             call()
         jax.block_until_ready(call())
         return (time.perf_counter() - started) / count
 
+    mean_of(1)
     count = max(2, round(duration / mean_of(1)))
     return statistics.median(mean_of(count) for _ in range(3))
 

@@ -18,7 +18,6 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +35,16 @@ from pallas_kernels.sampling.noise import mix
 from pallas_kernels.triton_support import tile_sizes
 
 Trial = dict[str, Any]
+PATIENCE = 600  # seconds that workers wait for one that may have died
 DECODE = ("decode 1 x 1024", "decode 16 x 2048", "decode 256 x 64..2000")
 PREFILL = ("prefill 16 x 512", "prefill 2 x 4096")
 
 
 def matmul_trials(matrix: matmul.Matrix) -> Iterator[Trial]:
     counts = [count for count in candidates.ROW_COUNTS if matrix.role != "head" or count <= 512]
-    yield {"matrix": matrix, "tiles": "default", "cases": counts}
-    yield {"matrix": matrix, "tiles": "xla", "cases": counts}
+    yield {"matrix": matrix, "tiles": "default", "cases": counts[-1:]}
+    for cases in (counts[::2], counts[1::2]):  # in halves, since a round lasts as long as its longest trial
+        yield {"matrix": matrix, "tiles": "xla", "cases": cases}
     for tiles in candidates.MATMUL:
         if cases := [count for count in counts if candidates.suits(tiles, count, matrix.outputs)]:
             yield {"matrix": matrix, "tiles": tiles, "cases": cases}
@@ -83,39 +84,33 @@ def row_checksums(x: Array) -> Array:
     return mix(bits + jnp.arange(bits.shape[1], dtype=jnp.uint32)).sum(axis=1)
 
 
-def work(trials: list[Trial], taken: Any, log: Path) -> None:
-    @contextmanager
-    def device() -> Iterator[Any]:
+def check(trial: Trial, case: Any) -> tuple[Trial, Callable[[], float]]:
+    """Compiles a case and runs it once. Returns checksums of its first rows, and what times it."""
+    timed, rows = prepare(trial, case)
+    arguments = (*timed.arguments, timed.variants[0])
+    sums = np.asarray(row_checksums(jax.jit(timed.function).lower(*arguments).compile(timed.options)(*arguments)))
+    counts = {rows, *(count for count in candidates.ROW_COUNTS if count < rows)}
+    return {"rows": rows, "bits": {n: zlib.crc32(sums[:n].tobytes()) for n in counts}}, timed.compile()
+
+
+def work(trials: list[Trial], barrier: Any, log: Path) -> None:
+    """One trial a round. All workers compile; then each in turn times its cases while the others are idle."""
+    for trial in trials:
+        ready: list[tuple[Trial, Callable[[], float] | None]] = []
+        for case in trial["cases"]:
+            result = {key: value for key, value in trial.items() if key != "cases"} | {"case": case}
+            try:
+                checked, measure = check(trial, case)
+                ready.append((result | checked, measure))
+            except Exception as error:
+                ready.append((result | {"error": repr(error)[:300]}, None))
+                break
+        barrier.wait(PATIENCE)
         with log.open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
-
-    while True:
-        with taken.get_lock():
-            index, taken.value = taken.value, taken.value + 1
-        if index >= len(trials):
-            return
-        for case in trials[index]["cases"]:
-            try:
-                timed, rows = prepare(trials[index], case)
-                arguments = (*timed.arguments, timed.variants[0])
-                once, measure = jax.jit(timed.function).lower(*arguments).compile(timed.options), timed.compile()
-                checksums = row_checksums.lower(once.out_info).compile()
-                with device():
-                    sums, seconds = np.asarray(checksums(once(*arguments))), measure()
-                counts = {rows, *(count for count in candidates.ROW_COUNTS if count < rows)}
-                result = {
-                    "us": seconds * 1e6,
-                    "rows": rows,
-                    "bits": {n: zlib.crc32(sums[:n].tobytes()) for n in counts},
-                }
-            except Exception as error:
-                result = {"error": repr(error)[:300]}
-            with device() as file:
-                trial = {key: value for key, value in trials[index].items() if key != "cases"}
-                print(json.dumps({**trial, "case": case, **result}), file=file)
-            if "error" in result:
-                break
+            for result, timer in ready:
+                print(json.dumps(result | ({"us": timer() * 1e6} if timer else {})), file=file, flush=True)
+        barrier.wait(PATIENCE)
 
 
 def choose(results: list[Trial], tuned: dict[str, Any]) -> dict[str, Any]:
@@ -191,11 +186,13 @@ def main() -> None:
 
     trials = [trial for head_dim in arguments.head_dims for trial in attention_trials(head_dim)]
     trials += [trial for matrix in arguments.matrices for trial in matmul_trials(matrix)]
+    jobs = max(arguments.jobs, 1)
+    trials += [{"cases": ()}] * (-len(trials) % jobs)
     context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + arguments.seconds
     with tempfile.TemporaryDirectory() as folder:
-        log, taken = arguments.log or Path(folder, "log.jsonl"), context.Value("i", 0)
+        log, barrier = arguments.log or Path(folder, "log.jsonl"), context.Barrier(jobs)
         log.write_text("")
-        workers = [context.Process(target=work, args=(trials, taken, log)) for _ in range(arguments.jobs)]
+        workers = [context.Process(target=work, args=(trials[job::jobs], barrier, log)) for job in range(jobs)]
         for worker in workers:
             worker.start()
         for worker in workers:

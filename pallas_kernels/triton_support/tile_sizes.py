@@ -1,7 +1,6 @@
 """Tile sizes: measured ones from `tuned/<device kind>.json`, and defaults that are safe on any device.
 
 `python -m benchmarks.gpu.tune` writes those files, and keeps only tiles that give the same bits as the default ones.
-The defaults use one matrix instruction and one layout of sums at every row count.
 """
 
 import json
@@ -29,7 +28,7 @@ class AttentionTiles(NamedTuple):
     rows: int  # query tokens times the heads of a group
     warps: int
     stages: int
-    programs: int = 4  # per processor, at most
+    programs: int = 32  # per processor, at most
     copy_engine: bool = True
 
 
@@ -38,6 +37,25 @@ class AttentionSizes(NamedTuple):
     split: int
     narrow: AttentionTiles
     wide: AttentionTiles
+
+
+# The default is the first tile of a ladder that keeps most processors busy. Hopper's two matrix instructions were seen
+# to round alike, so its ladder uses both. Elsewhere one serves every row count, in under 99 KB of shared memory.
+HOPPER_LADDER = (
+    MatmulTiles(128, 256, 64, 8, 3, persistent=True),
+    MatmulTiles(128, 128, 64, 8, 6),
+    MatmulTiles(64, 128, 128, 4, 4),
+    MatmulTiles(64, 64, 128, 4, 6),
+    MatmulTiles(32, 64, 128, 4, 4, transposed=True),
+    MatmulTiles(16, 64, 128, 4, 5, transposed=True),
+    MatmulTiles(16, 32, 128, 2, 8),
+)
+LADDER = (
+    MatmulTiles(128, 128, 64, 8, 3),
+    MatmulTiles(64, 128, 64, 4, 4),
+    MatmulTiles(64, 64, 64, 4, 4),
+    MatmulTiles(64, 32, 128, 4, 3),
+)
 
 
 def path_for(device_kind: str) -> Path:
@@ -59,17 +77,12 @@ def matmul_tiles(target: Target, tokens: int, outputs: int, inputs: int, itemsiz
     if measured := target.tuned.get("matmul", {}).get(matmul_key(outputs, inputs)):
         counts = sorted(map(int, measured))
         return MatmulTiles(*measured[str(next((count for count in counts if count >= tokens), counts[-1]))])
-    roomy = _roomy(target)
-    for tiles in (
-        MatmulTiles(128, 256, 64, 8, 3, persistent=True),
-        MatmulTiles(128, 128, 64, 8, 4 if roomy else 3),
-        MatmulTiles(64, 128, 64, 4, 4),
-        MatmulTiles(64, 64, 64, 4, 8 if roomy else 4),
-    )[0 if roomy else 1 :]:
+    ladder = HOPPER_LADDER if target.capability == 90 else LADDER
+    for tiles in ladder:
         count = -(-tokens // tiles.rows) * -(-outputs // tiles.columns)
-        if tiles.rows <= max(tokens, 64) and count >= 0.7 * target.processors:
+        if tiles.rows <= max(tokens, ladder[-1].rows) and count >= 0.7 * target.processors:
             return tiles
-    return MatmulTiles(64, 32, 128, 4, 6 if roomy else 3)
+    return ladder[-1]
 
 
 def xla_is_faster(target: Target, tokens: int, outputs: int, inputs: int) -> bool:
@@ -82,15 +95,10 @@ def attention_sizes(target: Target, head_dim: int, itemsize: int) -> AttentionSi
         narrow, wide = AttentionTiles(*measured["narrow"]), AttentionTiles(*measured["wide"])
         sizes = AttentionSizes(measured["keys"], measured["split"], narrow, wide)
     else:
-        tiles = AttentionTiles(64, 4, 3 if _roomy(target) else 2)
+        tiles = AttentionTiles(64, 4, 3 if target.capability == 90 else 2)
         sizes = AttentionSizes(64 if head_dim <= 128 else 32, 512, tiles, tiles)
     if itemsize == 2:
         return sizes
     # A plan is made without knowing the dtype, so float32 keeps the split and the rows.
     narrow, wide = (AttentionTiles(tiles.rows, 8, 1, copy_engine=False) for tiles in (sizes.narrow, sizes.wide))
     return AttentionSizes(16, sizes.split, narrow, wide)
-
-
-def _roomy(target: Target) -> bool:
-    """Whether a program may use 227 KB of shared memory. Otherwise the defaults stay under 99 KB."""
-    return target.capability in (90, 100, 103)

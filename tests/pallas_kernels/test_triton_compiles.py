@@ -22,6 +22,7 @@ def launch(monkeypatch, tmp_path):
     if importlib.util.find_spec("jax_cuda13_plugin") is None and importlib.util.find_spec("jax_cuda12_plugin") is None:
         pytest.skip("jax-triton does not import without JAX's CUDA plugin: pip install --no-deps jax-cuda13-plugin")
     module = pytest.importorskip("pallas_kernels.triton_support.launch")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # importing jax-triton 0.3.1 empties it
     return module
 
@@ -89,6 +90,24 @@ def compile_all(launch, calls, capability):
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], call.constants
         assert not kernel.metadata.global_scratch_size
         yield call, kernel.asm["ptx"]
+
+
+def test_a_compiled_kernel_is_read_back_from_disk_and_a_damaged_file_is_replaced(launch, monkeypatch):
+    compiler, kernels = launch.compiler, build(Target(90, 132, False, launch.run))
+
+    def lower():
+        compiler.start.cache_clear()
+        launch._serialize.cache_clear()
+        x = jnp.ones((1, 64))
+        norm = jax.jit(functools.partial(kernels.rms_norm, eps=1e-5)).trace(x, x, x, 0, 1)
+        return norm.lower(lowering_platforms=("cuda",)).as_text()
+
+    compiled = lower()
+    (path,) = compiler.cache_folder().iterdir()
+    path.write_text("[")
+    assert lower() == compiled
+    monkeypatch.setattr(compiler, "_compile", None)
+    assert lower() == compiled
 
 
 def test_a_step_lowers_to_calls_that_a_cuda_graph_can_hold(launch):

@@ -55,7 +55,7 @@ def test_tiles_cover_more_than_one_band_of_rows(target):
 
 def test_splits_have_the_same_bits_in_parallel_in_turn_and_past_the_scratch_buffer(target, monkeypatch):
     monkeypatch.setattr("pallas_kernels.attention.triton_plan.SCRATCH_SLOTS", 7)
-    sizes = {"keys": 32, "split": 64, "narrow": (64, 4, 2), "wide": (128, 8, 2)}
+    sizes = {"keys": 32, "split": 64, "narrow": (64, 4, 2, 2), "wide": (128, 8, 2, 1)}
     kernels = build(dataclasses.replace(target, tuned={"attention": {"32": sizes}}))
     sequences = PagedSequences(kernels, [140], BF16, 2, 1, 32, page_size=32)
     decodes = [(0, position, position + 1) for position in (139, 127, 128, 120, 130)]  # two fit the buffer

@@ -35,7 +35,7 @@ def target():
         import triton  # noqa: F401
     except ImportError as error:
         raise Unavailable("Triton's interpreter needs the triton package") from error
-    return Target(capability=90, processors=2, copy_engine=True, run=run, tuned=tile_sizes.read(H100))
+    return Target(capability=90, processors=1, copy_engine=True, run=run, tuned=tile_sizes.read(H100))
 
 
 def run(launch, capability):
@@ -95,6 +95,21 @@ def rewritten(function):
     return interpreter.InterpretedFunction(function).rewrite()
 
 
+@functools.cache
+def remembering(initialize):
+    """`block_type.__init__`, run once per distinct type. Otherwise it takes much of the interpreter's time."""
+    seen = {}
+
+    def initialize_once(self, element_ty, shape):
+        key = (element_ty.name, *(getattr(size, "value", size) for size in shape))
+        if key not in seen:
+            initialize(self, element_ty, shape)
+            seen[key] = dict(vars(self))
+        vars(self).update(seen[key])
+
+    return initialize_once
+
+
 @contextlib.contextmanager
 def interpreting():
     """Lets `triton.jit` functions be called, and gives the interpreter real bfloat16 and a fixed order of sums."""
@@ -137,6 +152,7 @@ def interpreting():
         stack.enter_context(mock.patch.multiple(builder, create=True, **replacements))
         unchecked = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)  # for speed
         stack.enter_context(mock.patch.object(interpreter.interpreter_builder, "options", unchecked))
+        stack.enter_context(mock.patch.object(tl.block_type, "__init__", remembering(tl.block_type.__init__)))
         stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda self: self.handle.data.item()))
         stack.enter_context(
             mock.patch.object(triton.JITFunction, "__call__", lambda self, *a, **k: rewritten(self.fn)(*a, **k))
