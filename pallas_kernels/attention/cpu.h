@@ -25,50 +25,24 @@ struct Softmax {
 
 // The part of one block of keys that some query in a task sees. Positions count from the start of the block.
 template <class T> struct KeyBlock {
-  static constexpr int kPanelCount = kKeyBlock / kLanes + 4;
-  const T* panels[kPanelCount];  // past the last key, the last panel again
+  const T* panels[kKeyBlock / kLanes + 4];  // past the last key, the last panel again
   const T* values[kKeyBlock];
-  uintptr_t upcoming[kKeyBlock / kLanes];  // the panels that this thread is likely to score next
   int64_t start, head_dim, to_values;
-};
 
-// The first and the last position that some query in a tile sees.
-struct Seen {
-  int64_t first, last;
-
-  Seen(const AttentionCall& call, const QueryTile& tile) {
-    const int64_t group = call.heads / call.cache.kv_heads;
-    first = greater<int64_t>(tile.first_position + tile.begin / group + 1 - call.reach, 0);
-    last = tile.first_position + (tile.end - 1) / group;
+  // Only the pages of positions `first` to `last` are looked up.
+  void locate(const Cache& cache, const int32_t* pages, int64_t kv_head, int64_t first, int64_t last) {
+    head_dim = cache.head_dim, to_values = cache.page_size * head_dim;
+    int64_t position = start;
+    for (const T*& panel : panels) {
+      const int64_t held = lesser(greater(position, first), last), page = held >> __builtin_ctzll(cache.page_size);
+      panel = key_panel<T>(cache, pages[page], kv_head, held & (cache.page_size - 1));
+      position += kLanes;
+    }
+    for (int64_t key = 0; key < lesser(last + 1 - start, kKeyBlock); key += kLanes) {
+      for (int i = 0; i < kLanes; ++i) values[key + i] = panels[key / kLanes] + to_values + i * head_dim;
+    }
   }
 };
-
-// Finds the panels of keys from position `start` on. Pages that the tile does not see are not looked up.
-template <class T, class Pointer, int Count>
-void find_panels(const AttentionCall& call, int64_t task, Seen seen, int64_t start, Pointer (&panels)[Count]) {
-  const Cache& cache = call.cache;
-  const int32_t* pages = call.tiles[task % call.tile_count].pages;
-  const int64_t kv_head = task / call.tile_count, page_bits = __builtin_ctzll(cache.page_size);
-  for (int i = 0; i < Count; ++i) {
-    const int64_t held = lesser(greater(start + i * kLanes, seen.first), seen.last);
-    panels[i] = Pointer(key_panel<T>(cache, pages[held >> page_bits], kv_head, held & (cache.page_size - 1)));
-  }
-}
-
-template <class T> void locate(KeyBlock<T>& block, const AttentionCall& call, int64_t task, Seen seen) {
-  find_panels<T>(call, task, seen, block.start, block.panels);
-  for (int64_t key = 0; key < lesser(seen.last + 1 - block.start, kKeyBlock); key += kLanes) {
-    const T* values = block.panels[key / kLanes] + block.to_values;
-    for (int i = 0; i < kLanes; ++i) block.values[key + i] = values + i * block.head_dim;
-  }
-  if (block.start + kKeyBlock <= seen.last) {
-    find_panels<T>(call, task, seen, block.start + kKeyBlock, block.upcoming);
-  } else {
-    const int64_t next = lesser(task + 1, call.cache.kv_heads * call.tile_count - 1);
-    const Seen next_seen(call, call.tiles[next % call.tile_count]);
-    find_panels<T>(call, next, next_seen, next_seen.first & -kLanes, block.upcoming);
-  }
-}
 
 template <int Rows, class T>
 __attribute__((noinline)) void score(const KeyBlock<T>& block, int64_t first, int64_t end, const float* queries,
@@ -121,9 +95,7 @@ __attribute__((noinline)) void weigh(const KeyBlock<T>& block, int64_t first, in
   Sums<Rows, Panels> sums;
   sums.load_from(out + feature, stride);
   for (int64_t key = first; key < end; ++key) {
-    const T* values = block.values[key] + feature;
-    if constexpr (Rows * Panels < 6) prefetch(block.upcoming[uint64_t(key) / kLanes] + (uint64_t(key) % kLanes * block.head_dim + feature) * sizeof(T));
-    sums.add_term(weights + key, kScoreStride, values, kLanes);
+    sums.add_term(weights + key, kScoreStride, block.values[key] + feature, kLanes);
   }
   sums.store_to(out + feature, stride);
 }
@@ -184,11 +156,10 @@ template <class T> void attend_tile(const AttentionCall& call, int64_t task) {
     }
   }
 
-  const Seen seen(call, tile);
+  const int64_t first = softmax[0].first, last = softmax[count - 1].end - 1;
   KeyBlock<T> block;
-  block.head_dim = size, block.to_values = cache.page_size * size;
-  for (block.start = seen.first & -kKeyBlock; block.start <= seen.last; block.start += kKeyBlock) {
-    locate(block, call, task, seen);
+  for (block.start = first & -kKeyBlock; block.start <= last; block.start += kKeyBlock) {
+    block.locate(cache, tile.pages, kv_head, first, last);
     for_each_tile(count, [&](int64_t q, auto rows) {
       attend_block<rows>(block, softmax + q, queries + q * width, out + q * width, width);
     });

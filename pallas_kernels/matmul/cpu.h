@@ -94,11 +94,17 @@ template <class T> void multiply_many_rows(const MatmulCall& call, const T* weig
     const T* panels = weights + pair * pair_size;
     const uintptr_t next = uintptr_t(panels + pair_size);
     Lookahead ahead{next, next + pair_size / 2 * sizeof(T), ceil_div(64, ceil_div(rows, kTileRows))};
-    alignas(64) float sums[kBlockRows * kPair];
-    for_each_tile(rows, [&](int64_t row, auto count) {
-      multiply_pair<count>(call.x + (first + row) * call.inputs, panels, call.inputs, sums + row * kPair, ahead);
+    for_each_tile(rows, [&](int64_t offset, auto count) {
+      const int64_t row = first + offset, width = call.gated ? kLanes : kPair;
+      // The output's cache lines are far apart, and often in another core: fetch them while the sums are made.
+      for (int r = 0; r < count; ++r) {
+        const float* out = call.out + (row + r) * call.features + pair * width;
+        prefetch_near(uintptr_t(out)), prefetch_near(uintptr_t(out + width - 1));
+      }
+      alignas(64) float sums[count * kPair];
+      multiply_pair<count>(call.x + row * call.inputs, panels, call.inputs, sums, ahead);
+      for (int r = 0; r < count; ++r) finish_pair(call, sums + r * kPair, row + r, pair);
     });
-    for (int64_t row = 0; row < rows; ++row) finish_pair(call, sums + row * kPair, first + row, pair);
   });
 }
 

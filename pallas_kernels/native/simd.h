@@ -95,7 +95,7 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 }
 
 // `sum += a * b`, rounded as `multiply_add` is. A tile of sums fills all 16 of AVX2's registers; left to choose the
-// instruction's form and place, GCC moves sums between registers and spills one, which costs a quarter of the speed.
+// instruction's form and place, GCC moves sums between registers and spills one.
 INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   UNROLL for (int i = 0; i < kParts; ++i) {
