@@ -20,16 +20,16 @@ def _best_time(run: Callable[[int], float], repeats: int) -> float:
 
 
 def read_bandwidth() -> float:
-    """Bytes per second read from memory by all cores together: the best of several passes."""
+    """Bytes per second read from memory by all cores together: the best pass in about a second."""
     buffer = np.ones(BUFFER_BYTES // 4 + 16, np.float32)
     start = -(-buffer.ctypes.data // 64) * 64
-    return BUFFER_BYTES / _best_time(lambda isa: library().pallas_read_memory(isa, start, BUFFER_BYTES // 4), 10)
+    return BUFFER_BYTES / _best_time(lambda isa: library().pallas_read_memory(isa, start, BUFFER_BYTES // 4), 30)
 
 
 def multiply_add_peak() -> float:
     """Float32 operations per second on all cores together, counting a multiply-add as two."""
-    count = 48_000_000  # of 16 lanes, on each thread
-    return 32 * count * thread_count() / _best_time(lambda isa: library().pallas_multiply_in_registers(isa, count), 5)
+    count = 12_000_000  # of 16 lanes, on each thread
+    return 32 * count * thread_count() / _best_time(lambda isa: library().pallas_multiply_in_registers(isa, count), 250)
 
 
 if __name__ == "__main__":

@@ -142,6 +142,7 @@ template <class T> void attend_tile(const AttentionCall& call, int64_t task) {
   const Cache& cache = call.cache;
   const int64_t size = cache.head_dim, width = ceil_div(size, kLanes) * kLanes;
   const int64_t group = call.heads / cache.kv_heads, count = tile.end - tile.begin;
+  if (count <= 0) return;
   float *queries = scratch(2 * count * width), *out = queries + count * width;
   Softmax softmax[kMaxTileQueries];
   int64_t offsets[kMaxTileQueries];

@@ -7,7 +7,6 @@
 #include "pallas_kernels/native/pool.h"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -70,23 +69,6 @@ void relax() {
   asm volatile("yield");
 #endif
 }
-
-#if defined(__linux__)
-int current_core() { return sched_getcpu(); }
-
-// The system may wake a worker on the core of the thread that woke it and leave it there, though another is idle.
-// Barring that core for a moment moves the worker, and pins nothing.
-void leave_core(int core) {
-  cpu_set_t allowed, others;
-  if (core < 0 || current_core() != core || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  others = allowed;
-  CPU_CLR(core, &others);
-  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
-}
-#else
-int current_core() { return -1; }
-void leave_core(int) {}
-#endif
 
 // Where threads wait for a condition on atomics. Whoever makes it true then calls `wake`.
 class Waiters {
@@ -164,7 +146,6 @@ class Pool {
         job->runs[i].end = count * (i + 1) / width;
       }
       if (wanted_ != all - callers) wanted_ = all - callers, benched_.wake();
-      caller_core_.store(current_core(), std::memory_order_relaxed);
       job->open = true;
       ++posted_;
       idle_.wake();
@@ -209,7 +190,6 @@ class Pool {
     for (;;) {
       benched_.wait(microseconds(0), [&] { return rank <= wanted_; });
       const uint64_t seen = posted_;
-      leave_core(caller_core_.load(std::memory_order_relaxed));
       for (int i = 0; i < kMaxJobs; ++i) {
         Job& job = jobs_[(rank - 1 + i) % kMaxJobs];
         if (!job.open) continue;
@@ -222,7 +202,6 @@ class Pool {
   }
 
   alignas(64) std::atomic<uint64_t> posted_{0};
-  std::atomic<int> caller_core_{-1};
   std::atomic<int> wanted_{0};  // workers of a higher rank stay asleep
   alignas(64) std::atomic<int> callers_{0};
   std::atomic<int> crowd_{1}, started_{0};
