@@ -4,6 +4,7 @@
 
 The step has the shapes of SmolLM2-135M, with random weights: embedding, a scan over 30 layers, the head and a greedy
 sample. Its bytes are the weights and the cache that it reads; its operations are those of matmuls and causal attention.
+On a shared host the ceilings change by the second, so both are measured again after every step. Figures are medians.
 """
 
 import argparse
@@ -104,14 +105,10 @@ def cost(workload: Workload, dtype: np.dtype) -> tuple[float, float]:
     return (body + head + cached) * dtype.itemsize, 2 * sequences * (new * body + head + attention)
 
 
-def median_time(run: Callable[[], Any], seconds: float) -> float:
+def seconds_of(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
     jax.block_until_ready(run())
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
-        start = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return time.perf_counter() - start
 
 
 def filled_cache(kernels: Kernels, dtype: np.dtype) -> Array:
@@ -120,22 +117,26 @@ def filled_cache(kernels: Kernels, dtype: np.dtype) -> Array:
     return jax.jit(lambda cache: jnp.full_like(cache, 0.1), donate_argnums=0, keep_unused=True)(empty)
 
 
-def time_step(kernels: Kernels, weights: dict[str, Array], caches: list[Array], workload: Workload) -> float:
-    """`caches` holds the one cache, which each step consumes and replaces."""
+def time_step(kernels: Kernels, weights: dict[str, Array], caches: list[Array], workload: Workload) -> np.ndarray:
+    """Rows of seconds, bandwidth and peak. `caches` holds the one cache, which each step consumes and replaces."""
     inputs, compiled = step_inputs(workload), jax.jit(functools.partial(step, kernels), donate_argnums=1)
 
     def run() -> Array:
         tokens, caches[0] = compiled(weights, caches[0], *inputs)
         return tokens
 
-    return median_time(run, 0.5)
+    jax.block_until_ready(run())
+    rounds, end = [], time.perf_counter() + 1.2
+    while len(rounds) < 5 or time.perf_counter() < end:
+        rounds.append((seconds_of(run), read_bandwidth(passes=1), multiply_add_peak(passes=2)))
+    return np.array(rounds)
 
 
 def time_sampling(kernels: Kernels, *settings: Any) -> float:
     """Seconds per row of a batch of 64, on logits that are far flatter than a model's."""
     logits = jnp.asarray(np.random.default_rng(0).standard_normal((64, VOCABULARY), np.float32) * 2)
     compiled = jax.jit(lambda logits: sample(kernels, logits, *settings))
-    return median_time(lambda: compiled(logits), 0.1) / len(logits)
+    return statistics.median(seconds_of(lambda: compiled(logits)) for _ in range(21)) / len(logits)
 
 
 def main() -> None:
@@ -144,18 +145,19 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--max-tokens", type=int, default=512, help="leave out steps with more tokens than this")
     options = parser.parse_args()
-    dtype, bandwidth, peak = jnp.dtype(options.dtype), read_bandwidth(), multiply_add_peak()
-    print(f"ceilings: {bandwidth / 1e9:.1f} GB/s read, {peak / 1e9:.0f} GFLOP/s")
+    dtype = jnp.dtype(options.dtype)
+    print(f"best ceilings: {read_bandwidth() / 1e9:.1f} GB/s read, {multiply_add_peak() / 1e9:.0f} GFLOP/s")
     for kernels in map(load, options.kernels):
         weights, caches = random_weights(kernels, dtype), [filled_cache(kernels, dtype)]
         print(f"\n{kernels.name} ({kernels.numerics}), {dtype}")
         print("sequences  new  length       ms  tokens/s  of bandwidth  of peak")
         for workload in (w for w in WORKLOADS if w.sequences * w.new <= options.max_tokens):
-            seconds, (size, operations) = time_step(kernels, weights, caches, workload), cost(workload, dtype)
+            seconds, bandwidth, peak = time_step(kernels, weights, caches, workload).T
+            size, operations = cost(workload, dtype)
             print(
-                f"{workload.sequences:9} {workload.new:4} {workload.length:7} {seconds * 1e3:8.2f}"
-                f" {workload.sequences * workload.new / seconds:9.0f}"
-                f" {size / seconds / bandwidth:13.0%} {operations / seconds / peak:8.0%}",
+                f"{workload.sequences:9} {workload.new:4} {workload.length:7} {np.median(seconds) * 1e3:8.1f}"
+                f" {workload.sequences * workload.new / np.median(seconds):9.0f}"
+                f" {np.median(size / seconds / bandwidth):13.0%} {np.median(operations / seconds / peak):8.0%}",
                 flush=True,
             )
         for settings in [(0, 0, 1), (0.8, 0, 1), (0.8, 50, 0.9), (0.8, 0, 0.9)]:

@@ -1,5 +1,6 @@
 """This machine's ceilings on the kernels' threads: `python -m benchmarks.roofline`."""
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -7,29 +8,34 @@ import numpy as np
 
 from pallas_kernels.native.library import INSTRUCTION_SETS, instruction_sets, library, thread_count
 
-BUFFER_BYTES = 1 << 30  # well beyond any cache; numpy asks for huge pages at this size
+BUFFER_BYTES = 1 << 29  # well beyond any cache; numpy asks for huge pages at this size
 
 
-def _best_time(run: Callable[[int], float], repeats: int) -> float:
+@functools.cache
+def _buffer() -> np.ndarray:
+    return np.ones(BUFFER_BYTES // 4 + 16, np.float32)
+
+
+def _best_time(run: Callable[[int], float], passes: int) -> float:
     isa, times = INSTRUCTION_SETS.index(instruction_sets()[-1]), []
-    for _ in range(repeats):
+    for _ in range(passes):
         start = time.perf_counter()
         run(isa)
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def read_bandwidth() -> float:
-    """Bytes per second read from memory by all cores together: the best pass in about a second."""
-    buffer = np.ones(BUFFER_BYTES // 4 + 16, np.float32)
-    start = -(-buffer.ctypes.data // 64) * 64
-    return BUFFER_BYTES / _best_time(lambda isa: library().pallas_read_memory(isa, start, BUFFER_BYTES // 4), 30)
+def read_bandwidth(passes: int = 30) -> float:
+    """Bytes per second read from memory by all cores together, in the best pass."""
+    start = -(-_buffer().ctypes.data // 64) * 64
+    return BUFFER_BYTES / _best_time(lambda isa: library().pallas_read_memory(isa, start, BUFFER_BYTES // 4), passes)
 
 
-def multiply_add_peak() -> float:
-    """Float32 operations per second on all cores together, counting a multiply-add as two."""
+def multiply_add_peak(passes: int = 250) -> float:
+    """Float32 operations per second on all cores together, in the best pass, counting a multiply-add as two."""
     count = 12_000_000  # of 16 lanes, on each thread
-    return 32 * count * thread_count() / _best_time(lambda isa: library().pallas_multiply_in_registers(isa, count), 250)
+    seconds = _best_time(lambda isa: library().pallas_multiply_in_registers(isa, count), passes)
+    return 32 * count * thread_count() / seconds
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ static void matmul(Type type, int64_t rows, bool gated) {
   const int64_t inputs = 37, features = 75;
   const auto weights = stored(type, ceil_div(features, gated ? 16 : 32) * 32 * inputs);
   Floats x = floats(rows * inputs), bias = floats(features), out(rows * features);
-  ISA.matmul({x.data(), weights.data(), type, gated ? nullptr : bias.data(), out.data(), rows, inputs, features, gated});
+  const float* added = gated ? nullptr : bias.data();
+  ISA.matmul({x.data(), weights.data(), type, added, out.data(), rows, inputs, features, gated});
   report("matmul", out);
 }
 
