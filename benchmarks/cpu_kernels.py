@@ -126,7 +126,8 @@ def time_step(kernels: Kernels, weights: dict[str, Array], caches: list[Array], 
         return tokens
 
     jax.block_until_ready(run())
-    rounds, end = [], time.perf_counter() + 1.2
+    rounds: list[tuple[float, float, float]] = []
+    end = time.perf_counter() + 1.2
     while len(rounds) < 5 or time.perf_counter() < end:
         rounds.append((seconds_of(run), read_bandwidth(passes=1), multiply_add_peak(passes=2)))
     return np.array(rounds)
