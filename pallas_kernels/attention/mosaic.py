@@ -201,11 +201,16 @@ class _Block:
     def consume(self, work: _Work, me: Array) -> None:
         smem, tokens = self.smem, self.share(work, me)[1]
         plgpu.barrier_wait(smem.queries.filled.at[me])
-        arrived, tiled = smem.queries.data
-        tiled[me] = load(arrived.at[me], MATRIX)  # held in registers instead, queries would make the main loop spill
-        queries = tiled.at[me]
-        plgpu.commit_smem()
-        pl.when(tokens == 0)(lambda: plgpu.barrier_arrive(smem.queries.released.at[me]))
+
+        def attend() -> None:
+            arrived, tiled = smem.queries.data
+            tiled[me] = load(arrived.at[me], MATRIX)  # kept in registers, queries would make the main loop spill
+            plgpu.commit_smem()
+            self.attend_tile(work, tiled.at[me], me)
+
+        def idle() -> None:
+            plgpu.barrier_arrive(smem.queries.released.at[me])
+            pl.loop(work.first_block, work.tile.end_block)(keep_step)
 
         def keep_step(block: Array) -> None:
             """A consumer without tokens, as in decode, leaves the tensor cores alone but keeps the barriers going."""
@@ -218,11 +223,7 @@ class _Block:
             self.await_values(work, block)
             plgpu.barrier_arrive(smem.values.released.at[stage])
 
-        lax.cond(
-            tokens > 0,
-            lambda: self.attend_tile(work, queries, me),
-            lambda: pl.loop(work.first_block, work.tile.end_block)(keep_step),
-        )
+        lax.cond(tokens > 0, attend, idle)
 
     def attend_tile(self, work: _Work, queries: Any, me: Array) -> None:
         gmem, tile, size = self.gmem, work.tile, self.geometry.split_blocks

@@ -5,7 +5,6 @@ It shows a kernel's logic and its use of barriers, not the hardware's order of s
 
 import contextlib
 import dataclasses
-import io
 from unittest import mock
 
 import jax
@@ -45,29 +44,30 @@ def wgmma(accumulator, a, b):
     store_accumulator(accumulator, ref_get(accumulator, ...) + (left[:, :, None] * right).sum(axis=1))
 
 
-def ignoring_registers(name):
-    """The detector reports races on accumulators, whose registers no other thread has."""
-    check = getattr(GPURaceDetectionState, name)
+def sharpened(name):
+    """Removes two kinds of false race: on accumulators, and between separate consumers' parts of a union."""
+    check = getattr(GPURaceDetectionState.__base__, name)
 
-    def check_memory(self, thread, clock, buffer, *args, **kwargs):
-        if buffer.memory_space_id != REGISTERS:
-            check(self, thread, clock, buffer, *args, **kwargs)
+    def check_memory(self, thread, clock, buffer, access, source_info=None):
+        if buffer.memory_space_id == REGISTERS:
+            return
+        check(self, thread, clock, buffer, access.range, source_info)
+        if buffer in self.ref_union_members:
+            (union, member), consumer = self.ref_union_members[buffer], access.range[0]
+            self.tag_ref_union_member((buffer, consumer), (union, consumer), member)
+            self._check_ref_union(thread, clock, (buffer, consumer), name == "check_write", source_info)
+        assert not self.races_found, "a race: see the captured output"  # JAX 0.11 only prints it
 
     return mock.patch.object(GPURaceDetectionState, name, check_memory)
 
 
 @contextlib.contextmanager
 def interpreting():
-    """Fails on a race, which JAX 0.11 only prints."""
     with (
         mock.patch.object(primitives, "wgmma_accumulator_store", store_accumulator),
         mock.patch.object(plgpu, "wgmma", wgmma),
-        ignoring_registers("check_read"),
-        ignoring_registers("check_write"),
-        # The detector takes any two accesses to a union as overlapping, even to separate warpgroups' rows.
-        mock.patch.object(plgpu, "RefUnion", lambda *members: members),
+        sharpened("check_read"),
+        sharpened("check_write"),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-        contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         yield
-    assert "RACE DETECTED" not in printed.getvalue()
