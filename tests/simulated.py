@@ -65,7 +65,7 @@ class SimulatedRunner:
     def _sample(self, slot):
         admission, first = slot.admission, max(slot.length - self.window, 0) if self.window else 0
         seen = [self.pages[slot.table[p // self.page_size], p % self.page_size] for p in range(first, slot.length)]
-        slot.last = draw([0] * first + seen, admission.seed, admission.index, self.window)
+        slot.last = draw([0] * first + seen, admission.seed, admission.sample_index, self.window)
         at_eos = slot.last == EOS_TOKEN_ID and not admission.sampling.ignore_eos
         slot.done = at_eos or slot.last == NOT_FINITE or slot.length + 1 - len(admission.prompt) >= admission.budget
         return slot.last

@@ -2,19 +2,19 @@
 
     python -m benchmarks.llama_cpp MODEL --llama-server PATH --gguf F16_FILE [--rounds 3] [--output FILE]
 
-Each round starts one server, runs every workload on it, stops it, and does the same with the other, so that only one
-is ever in memory. Rounds alternate which goes first, and each has its own prompts. Figures are medians over rounds.
+A shared host's speed drifts within minutes. So both servers stay up, the idle one asleep, and each workload goes to one
+and then at once to the other. Rounds alternate which is first, and have their own prompts. Figures are medians.
 """
 
 import argparse
 import contextlib
 import json
 import shlex
-import statistics
 import sys
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks import roofline
@@ -33,47 +33,58 @@ WORKLOADS = {
         requests=32, shared_prefix=512, input_len=(16, 48), output_len=(32, 32), concurrency=16
     ),
 }
+OURS, THEIRS = "jaxserve", "llama.cpp"
 
 
-def one_round(start: Callable[[], contextlib.AbstractContextManager[servers.Server]], seed: int) -> dict[str, float]:
-    with start() as server:
-        figures = {"ready, s": server.ready_seconds}
-        for index, (name, workload) in enumerate(WORKLOADS.items()):
-            report = load.run(server.address, replace(workload, seed=100 * seed + index))
-            if report.errors:
-                raise JaxserveError(f"{name} on {server.address}: {report.errors}")
-            figures[name] = report.prompt_tokens_per_second if name == "prefill" else report.output_tokens_per_second
-            if name == "single stream":
-                figures["its decode alone"] = 1e3 / report.tpot_ms["p50"]
-        return figures | {"peak resident, MB": server.memory()["peak"] / 1e6}
+def compare(running: dict[str, servers.Server], rounds: int) -> dict[str, Any]:
+    """Every round's tokens per second, the ceilings measured beside them, and the tokens that jaxserve had to store."""
+    rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: {OURS: [], THEIRS: []})
+    read, multiply, stored = [], [], 0
+    for turn in range(rounds):
+        for index, (work, workload) in enumerate(WORKLOADS.items()):
+            read.append(round(roofline.read_bandwidth(passes=10) / 1e9, 1))
+            multiply.append(round(roofline.multiply_add_peak(passes=50) / 1e9, 1))
+            for name in (THEIRS, OURS) if turn % 2 else (OURS, THEIRS):
+                report = load.run(running[name].address, replace(workload, seed=100 * turn + index))
+                if report.errors:
+                    raise JaxserveError(f"{work} on {name}: {report.errors}")
+                rate = report.prompt_tokens_per_second if work == "prefill" else report.output_tokens_per_second
+                rates[work][name].append(round(rate, 1))
+                if work == "single stream":
+                    rates["single stream, decode alone"][name].append(round(1e3 / report.tpot_ms["p50"], 1))
+                if name == OURS:
+                    stored += report.prompt_tokens - report.cached_tokens + report.output_tokens
+                print(f"round {turn + 1}, {work}, {name}: {rate:.1f}", file=sys.stderr)
+    return {"tokens_per_second": rates, "read_gb_per_s": read, "peak_gflop_per_s": multiply, "tokens_stored": stored}
 
 
-def sizes(model: ModelConfig) -> dict[str, float]:
-    """Weights by where they are used, and cache entries per token."""
+def shares(model: ModelConfig, result: dict[str, Any]) -> dict[str, float]:
+    """jaxserve's medians over the machine's median ceilings, and its memory over its budget, for 16-bit weights."""
     attention = 2 * (model.heads + model.kv_heads) * model.head_dim
+    layers = model.layers * model.hidden_size * (attention + 3 * model.mlp_size)
+    head = model.vocab_size * model.hidden_size
+    pages = result["tokens_stored"] * model.layers * 2 * model.kv_heads * model.head_dim
+    budget = 1.3 * 2 * (layers + head * (1 if model.tied_head else 2) + pages) / 1e6 + 700
+    operations = 2 * layers + 2 * model.layers * model.heads * model.head_dim * WORKLOADS["prefill"].input_len[0]
+    decode, prefill = (median(result["tokens_per_second"][w][OURS]) for w in ("single stream, decode alone", "prefill"))
     return {
-        "layers": model.layers * model.hidden_size * (attention + 3 * model.mlp_size),
-        "head": model.vocab_size * model.hidden_size,
-        "cache": model.layers * 2 * model.kv_heads * model.head_dim,
+        "decode, of read bandwidth": decode * 2 * (layers + head) / 1e9 / median(result["read_gb_per_s"]),
+        "prefill, of float32 peak": prefill * operations / 1e9 / median(result["peak_gflop_per_s"]),
+        "peak memory, of 1.3 x (weights + pages) + 700 MB": result["peak_resident_mb"][OURS] / budget,
     }
 
 
-def shares(model: ModelConfig, ours: dict[str, float], ceilings: dict[str, float], seed: int) -> dict[str, float]:
-    """Our medians over what the machine allows, for 16-bit weights."""
-    size, length = sizes(model), WORKLOADS["prefill"].input_len[0]
-    operations = 2 * size["layers"] + 2 * model.layers * model.heads * model.head_dim * length  # per prompt token
-    weights = 2 * (size["layers"] + size["head"] * (1 if model.tied_head else 2))
-    tokens = sum(  # all that a round leaves in the cache
-        w.shared_prefix
-        + sum(len(job.prompt) - w.shared_prefix + job.max_tokens for job in replace(w, seed=seed).jobs())
-        for w in WORKLOADS.values()
-    )
-    return {
-        "decode, of read bandwidth": ours["its decode alone"] * 2 * (size["layers"] + size["head"]) / ceilings["read"],
-        "prefill, of float32 peak": ours["prefill"] * operations / ceilings["multiply_add"],
-        "memory, of 1.3 x (weights + pages) + 700 MB": ours["peak resident, MB"]
-        / (1.3 * (weights + 2 * size["cache"] * tokens) / 1e6 + 700),
-    }
+def print_table(result: dict[str, Any]) -> None:
+    def cell(values: list[float], digits: int) -> str:
+        return f"{median(values):.{digits}f} ({min(values):.{digits}f}–{max(values):.{digits}f})"
+
+    print(f"| Tokens/s | {OURS} | {THEIRS} | Ratio |\n|---|---|---|---|")
+    for work, rates in result["tokens_per_second"].items():
+        ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[THEIRS], strict=True)]
+        print(f"| {work} | {cell(rates[OURS], 0)} | {cell(rates[THEIRS], 0)} | {cell(ratios, 2)} |")
+    print(f"\nread GB/s {cell(result['read_gb_per_s'], 1)}, peak GFLOP/s {cell(result['peak_gflop_per_s'], 0)}")
+    for key in ("ready_seconds", "peak_resident_mb", "shares"):
+        print(f"{key}: {result[key]}")
 
 
 def main() -> None:
@@ -85,42 +96,24 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="for jaxserve serve")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--output", type=Path, help="a JSON file for every round's figures")
-    arguments = parser.parse_args()
-    model = families.configure(read_json(hub.fetch(arguments.model, None, ["config.json"]) / "config.json"))
-    starts = {
-        "jaxserve": lambda: servers.jaxserve(arguments.model, shlex.split(arguments.flags)),
-        "llama.cpp": lambda: servers.llama_server(
-            arguments.llama_server, arguments.gguf, shlex.split(arguments.llama_flags)
-        ),
-    }
-    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in starts}
-    ceilings = {"read": 0.0, "multiply_add": 0.0}
-    for seed in range(arguments.rounds):
-        measured = {"read": roofline.read_bandwidth(), "multiply_add": roofline.multiply_add_peak()}
-        ceilings = {name: max(best, measured[name]) for name, best in ceilings.items()}
-        for name in list(starts)[:: -1 if seed % 2 else 1]:
-            rounds[name].append(figures := {k: round(v, 1) for k, v in one_round(starts[name], seed).items()})
-            print(f"round {seed + 1}, {name}: {figures}", file=sys.stderr)
-
-    ours, theirs = ({key: statistics.median(r[key] for r in runs) for key in runs[0]} for runs in rounds.values())
-    result: dict[str, Any] = {
-        "model": arguments.model,
-        "cpu": f"{thread_count()} cores, {instruction_sets()[-1]}",
-        "llama_flags": arguments.llama_flags,
-        "ceilings": {name: round(value / 1e9, 1) for name, value in ceilings.items()},  # GB/s and GFLOP/s
-        "shares": {name: round(share, 3) for name, share in shares(model, ours, ceilings, 0).items()},
-        "rounds": rounds,
-    }
-    print("| | jaxserve | llama.cpp | ratio |\n|---|---|---|---|")
-    for key in ours:
-        cells = [
-            f"{m[key]:.1f} ({min(r[key] for r in runs)} to {max(r[key] for r in runs)})"
-            for m, runs in zip((ours, theirs), rounds.values(), strict=True)
-        ]
-        print(f"| {key} | {' | '.join(cells)} | {ours[key] / theirs[key]:.2f} |")
-    print(json.dumps({key: value for key, value in result.items() if key != "rounds"}, indent=1))
-    if arguments.output:
-        arguments.output.write_text(json.dumps(result, indent=1) + "\n")
+    given = parser.parse_args()
+    model = families.configure(read_json(hub.fetch(given.model, None, ["config.json"]) / "config.json"))
+    with contextlib.ExitStack() as stack:
+        peer = servers.llama_server(given.llama_server, given.gguf, shlex.split(given.llama_flags))
+        running = {OURS: stack.enter_context(servers.jaxserve(given.model, shlex.split(given.flags)))}
+        running[THEIRS] = stack.enter_context(peer)
+        result = {
+            "model": given.model,
+            "cpu": f"{thread_count()} cores, {instruction_sets()[-1]}",
+            "flags": {OURS: given.flags, THEIRS: given.llama_flags},
+            **compare(running, given.rounds),
+            "ready_seconds": {name: round(server.ready_seconds, 1) for name, server in running.items()},
+            "peak_resident_mb": {name: round(server.memory()["peak"] / 1e6) for name, server in running.items()},
+        }
+    result["shares"] = {name: round(share, 2) for name, share in shares(model, result).items()}
+    print_table(result)
+    if given.output:
+        given.output.write_text(json.dumps(result, indent=1, ensure_ascii=False) + "\n")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ class Admission(NamedTuple):
     slot: int
     sampling: SamplingParams
     seed: int
-    index: int
+    sample_index: int
     prompt: Sequence[int]
     output: Sequence[int]
     budget: int  # the most output tokens

@@ -54,7 +54,7 @@ def sampling_row(admission: Admission) -> Rows:
         slot=admission.slot,
         seed_low=admission.seed & 0xFFFFFFFF,
         seed_high=admission.seed >> 32,
-        sample_index=admission.index,
+        sample_index=admission.sample_index,
         prompt_length=len(admission.prompt),
         budget=admission.budget,
         stops_at_eos=not sampling.ignore_eos,
