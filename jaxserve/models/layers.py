@@ -40,7 +40,7 @@ class Pass:
 
 class Linear(nnx.Module):
     def __init__(self, weight: Matrix, bias: Vector | None = None) -> None:
-        self.weight = nnx.Param(weight)
+        self.weight: nnx.Param[Any] = nnx.Param(weight)
         self.bias = nnx.Param(bias) if bias else None
         self.features = weight.rows // 2 if weight.gated else weight.rows
         self.gated = weight.gated
@@ -87,7 +87,7 @@ class Attention(nnx.Module):
             Vector((output_bias,), layers, "heads", 0.0) if config.output_bias else None,
         )
         norms = tuple(Source(f"{prefix}.{x}_norm.weight", shards.whole(config.head_dim)) for x in "qk")
-        self.head_norms = nnx.Param(Vector(norms, layers, None, 1.0)) if config.head_norms else None
+        self.head_norms: Any = nnx.Param(Vector(norms, layers, None, 1.0)) if config.head_norms else None
         self.windows = config.windows
 
     def __call__(

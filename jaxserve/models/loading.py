@@ -118,8 +118,8 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def _random(recipe: Matrix | Vector, seed: int, mesh: Mesh, kernels: Kernels, dtype: np.dtype) -> Array:
     sharding, counts = _layout(recipe, mesh)
     if isinstance(recipe, Vector):
-        shape = (recipe.layers, sum(source.rows[0].size for source in recipe.sources))
-        return jax.device_put(np.full(_global_shape(shape, counts), recipe.neutral, np.float32), sharding)
+        shard = (recipe.layers, sum(source.rows[0].size for source in recipe.sources))
+        return jax.device_put(np.full(_global_shape(shard, counts), recipe.neutral, np.float32), sharding)
     packed = kernels.pack(np.zeros((recipe.rows, recipe.columns[0].size), dtype), gated=recipe.gated)
     shape = _global_shape((recipe.layers, *packed.shape), counts)
     bound = math.sqrt(3 / (recipe.columns[0].size * len(recipe.columns)))  # keeps activations near unit variance

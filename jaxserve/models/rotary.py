@@ -26,7 +26,8 @@ def read_rotary(fields: Fields, head_dim: int) -> Rotary:
 
 def rotation_table(rotary: Rotary, positions: int) -> np.ndarray:
     """float32 `[positions, head_dim]`: cosines, then sines. Angles are rounded to float32, as they were in training."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), np.float32(rotary.frequencies)).astype(np.float64)
+    frequencies = np.array(rotary.frequencies, np.float32)
+    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
     return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rotary.amplitude).astype(np.float32)
 
 

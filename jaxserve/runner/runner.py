@@ -85,7 +85,8 @@ class Runner:
         sampling = [i for i, chunk in enumerate(plan.chunks) if chunk.samples]
         drawing = self._slot_rows[[plan.chunks[i].slot for i in sampling]]
         drawing[:, COLUMN.hidden_row] = ends[sampling] - 1
-        scored, scored_logprobs = [], []
+        scored: list[Array] = []
+        scored_logprobs: list[int] = []
         if plan.repeats > 1:
             arguments = (batch, self._padded(drawing, LOOP_ROWS), np.int32(plan.repeats))
             self._state, drawn = self.compiled["decode_loop", LOOP_ROWS](self._state, self._weights, *arguments)

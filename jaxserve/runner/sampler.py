@@ -42,8 +42,9 @@ def sample(
         return run.kernels.sample(logits, run.rows, rows.temperature, rows.top_k, rows.top_p, rows.min_p, keys)
 
     raw = model.logits(run, state.hidden[jnp.maximum(rows.hidden_row, 0)])
+    scores: list[Array] = []
     if allowed is None:
-        tokens, scores = draw(raw)[0], []
+        tokens, _ = draw(raw)
     else:
         state, tokens, scores = _draw_with_extras(run, state, rows, raw, allowed, position, live, draw)
 

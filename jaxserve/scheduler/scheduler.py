@@ -86,10 +86,10 @@ class Scheduler:
                 continue
             room -= 0 if sequence.decoding else count
             self._add_chunk(step, sequence, count)
-        while room and not starved and step.repeats == 1 and (sequence := self._admit(step)):
-            count = min(room, sequence.length - sequence.computed)
+        while room and not starved and step.repeats == 1 and (admitted := self._admit(step)):
+            count = min(room, admitted.length - admitted.computed)
             room -= count
-            self._add_chunk(step, sequence, count)
+            self._add_chunk(step, admitted, count)
         return step if step.chunks else None
 
     def record(self, step: Step, results: abc.Sequence[ChunkResult]) -> None:
