@@ -58,7 +58,7 @@ def batch_of(workload: Workload, page_size: int, pages: int) -> RaggedBatch:
     held = -(-np.array(workload.lengths + spare) // page_size)
     table[np.arange(table.shape[1]) < held[:, None]] = np.random.default_rng(0).permutation(pages)[: held.sum()]
     starts = np.cumsum((0, *workload.counts, *spare), dtype=np.int32)
-    return jax.device_put(RaggedBatch(starts, np.array(workload.lengths + spare, np.int32), table))
+    return RaggedBatch(*jax.device_put((starts, np.array(workload.lengths + spare, np.int32), table)))
 
 
 @functools.cache

@@ -59,6 +59,8 @@ def matmul(
     copy_in = target.copy_engine and tiles.copy_engine and inputs % 8 == 0  # it needs rows aligned to 16 bytes
     copy_out = copy_in and tiles.persistent and features % 8 == 0 and out_dtype.itemsize == 2
     halves = tiles.columns == 256 and not gated  # storing in halves leaves shared memory for one more stage
+    # Without the copy engine, a large persistent tile's stores take the shared memory of a fourth stage.
+    stages = min(tiles.stages, 3) if tiles.persistent and tiles.columns == 256 and not copy_out else tiles.stages
     stored_columns = tiles.columns // 2 if gated or halves else tiles.columns
     count = triton.cdiv(tokens, tiles.rows) * triton.cdiv(outputs, tiles.columns)
     biased = bias is not None and not gated
@@ -76,7 +78,7 @@ def matmul(
         ),
         grid=(min(count, target.processors) if tiles.persistent else count,),
         warps=tiles.warps,
-        stages=tiles.stages,
+        stages=stages,
         OUTPUTS=outputs,
         INPUTS=inputs,
         ROWS=tiles.rows,

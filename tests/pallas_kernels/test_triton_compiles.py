@@ -69,7 +69,7 @@ def llama_step(kernels, tokens, dtype=jnp.bfloat16, head_dim=128):
     return jax.jit(sharded).trace(cache, {k: floats(v) for k, v in shapes.items()}, floats((tokens, hidden)), batch)
 
 
-def launches_of(capability, tuned, token_counts, **settings):
+def launches_of(capability, tuned, token_counts, copy_engine=True, **settings):
     """Every distinct kernel that the steps use."""
     found = {}
 
@@ -79,7 +79,7 @@ def launches_of(capability, tuned, token_counts, **settings):
         return [a.array if isinstance(a, Update) else jnp.zeros(a.shape, a.dtype) for a in made]
 
     for tokens in token_counts:
-        llama_step(build(Target(capability, 132, capability >= 90, note, tuned)), tokens, **settings)
+        llama_step(build(Target(capability, 132, copy_engine and capability >= 90, note, tuned)), tokens, **settings)
     return list(found.values())
 
 
@@ -129,6 +129,13 @@ def test_the_tuned_kernels_fit_an_h100_and_use_its_copy_engine_and_matrix_units(
         if call.constants.get("ROWS", 0) >= 128:
             assert "wgmma" in ptx
             assert "cp.async.bulk.tensor" in ptx
+
+
+@pytest.mark.slow
+def test_the_tuned_kernels_fit_an_h100_where_jax_cannot_use_its_copy_engine(launch):
+    calls = launches_of(90, tile_sizes.read(H100), [2**n for n in range(4, 14)], copy_engine=False)
+    for _, ptx in compile_all(launch, [call for call in calls if "ROWS" in call.constants], 90):
+        assert "cp.async.bulk" not in ptx
 
 
 @pytest.mark.slow
