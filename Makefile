@@ -6,7 +6,9 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable
+LINUX := $(filter Linux,$(shell uname))
+COMMA := ,
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard pallas_kernels/*/*.h pallas_kernels/*/*.cc)
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
@@ -39,11 +41,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/.installed: $(SOURCES) | $(BIN)/python
-	$(INSTALL) ".$(if $(GPU),[cuda])"
+	$(PIP) --editable ".$(if $(GPU),[cuda])"
 	touch $@
 
+# With the CUDA plugin, the tests can lower GPU kernels without a GPU.
 $(VENV)/.installed-dev: $(SOURCES) | $(BIN)/python
-	$(INSTALL) ".[dev$(if $(GPU),$(COMMA)cuda)]"
+	$(PIP) --editable ".[dev$(if $(GPU),$(COMMA)cuda)]"
+	$(if $(LINUX),$(PIP) --no-deps jax-cuda13-plugin)
 	touch $(VENV)/.installed $@
-
-COMMA := ,

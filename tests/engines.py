@@ -41,12 +41,14 @@ def lazy_parts(model, **settings):
         return start(EngineConfig(model, **SMALL | settings))
 
 
-def borrow(parts, *, max_tokens=None, pages=None, caching=True):
+def borrow(parts, *, max_tokens=None, pages=None, caching=True, window=0):
     """An engine with a cold cache over a runner that outlives it, with smaller steps or a smaller pool if asked."""
     shapes = parts.runner.shapes
     pages, max_tokens = pages or shapes.num_pages, max_tokens or shapes.max_tokens
     pool = PagePool(pages, shapes.page_size, caching=caching)
-    scheduler = Scheduler(pool, max_sequences=min(shapes.max_sequences, max_tokens), max_tokens=max_tokens)
+    scheduler = Scheduler(
+        pool, max_sequences=min(shapes.max_sequences, max_tokens), max_tokens=max_tokens, window=window
+    )
     runner = SimpleNamespace(launch=parts.runner.launch, max_repeats=parts.runner.max_repeats, close=lambda: None)
     info = replace(parts.info, num_pages=pages, prefix_caching=caching)
     return Frontend(

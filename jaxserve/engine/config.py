@@ -25,7 +25,8 @@ def check_settings(config: Any) -> None:
             continue
         kind = {int: numbers.Integral, float: numbers.Real}.get(meta["kind"], meta["kind"])
         if meta["choices"]:
-            expected, valid = f"one of {', '.join(map(str, meta['choices']))}", value in meta["choices"]
+            expected = f"one of {', '.join(map(str, meta['choices']))}"
+            valid = isinstance(value, kind) and value in meta["choices"]
         elif meta["kind"] in (int, float):
             noun = "an integer" if meta["kind"] is int else "a number"
             bounds = (
@@ -38,6 +39,8 @@ def check_settings(config: Any) -> None:
             valid = isinstance(value, kind) or (spec.name == "mesh" and hasattr(value, "devices"))
         if not valid:
             raise ConfigError(f"{spec.name} must be {expected}, got {value!r}")
+        if meta["kind"] in (int, float):
+            object.__setattr__(config, spec.name, meta["kind"](value))  # not NumPy's
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,13 @@ class EngineConfig:
     max_num_batched_tokens: int | None = setting(
         None, int, "Most tokens in a step. Default: 512 on a CPU, else 8192.", high=2**20
     )
-    max_queued_tokens: int = setting(
-        8_000_000, int, "Most prompt tokens and reply entries of unfinished requests. More are told to retry."
+    max_queued_tokens: int | None = setting(
+        None,
+        int,
+        "Most prompt tokens and reply entries of unfinished requests. More are told to retry. "
+        "Default: two whole contexts per sequence, and at least 8,000,000.",
     )
-    page_size: int | None = setting(
+    block_size: int | None = setting(
         None, int, "Tokens in a KV cache page. Default: what suits the kernels.", choices=(16, 32, 64, 128, 256)
     )
     num_pages: int | None = setting(None, int, "Pages in the KV cache. Default: from the free memory.")
@@ -84,7 +90,7 @@ class EngineConfig:
     )
     enable_prefix_caching: bool = setting(True, bool, "Reuse the KV cache of prompts that start alike.")
     max_decode_steps: int = setting(16, int, "Most decode steps in one call to the device.", high=256)
-    step_timeout: float = setting(300.0, float, "Seconds after which a step counts as hung.", low=0.01)
+    step_timeout: float = setting(300.0, float, "Seconds after which a step counts as hung.", low=0.01, high=10**9)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) or not os.fspath(self.model):

@@ -1,14 +1,13 @@
 """One request inside the engine: its samples, their text, and the events that report them."""
 
 import hashlib
-import math
 import secrets
 from collections import abc
 from dataclasses import dataclass, field
 
 from jaxserve.protocol import Event, FinishReason, InvalidRequest, Logprob, ModelInfo, Request, TokenLogprobs
 from jaxserve.protocol.events import MIN_LOGPROB
-from jaxserve.protocol.step import NOT_FINITE, ChunkResult, Score
+from jaxserve.protocol.step import ChunkResult, Score
 from jaxserve.scheduler import Sequence
 from jaxserve.text import TextStream, Tokenizer
 
@@ -25,10 +24,6 @@ class Sample:
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-
-
-def is_finite(result: ChunkResult) -> bool:
-    return NOT_FINITE not in result.token_ids and not any(math.isnan(s.logprob) for s in result.prompt_scores)
 
 
 class Generation:

@@ -9,21 +9,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from jaxserve.engine.generation import Generation, is_finite
-from jaxserve.protocol import Event, GenerationFailed, JaxserveError, Stats, Unavailable
+from jaxserve.engine.generation import Generation
+from jaxserve.engine.listeners import Listeners, Outbox
+from jaxserve.protocol import Event, GenerationFailed, Stats, Unavailable
 from jaxserve.runner.runner import Launched, Runner
 from jaxserve.scheduler import Scheduler, Step
 
 logger = logging.getLogger("jaxserve")
 
 STEPS_IN_FLIGHT = 2  # one on the device and one behind it; more would only delay new requests
-DECODE_SLICE = 0.03  # seconds of decoding in one launch: what a new request, and each streamed token, may wait
+DECODE_SLICE = 0.03  # seconds of decoding in one launch: a token may wait for one, and a new request for two
 NOT_FINITE_MESSAGE = (
     "the model gave no finite logit to choose from: it produced NaN or infinity, or every token was masked. "
     "If its dtype is float16, try bfloat16"
 )
-
-Outbox = list[tuple[Generation, Event | JaxserveError]]
 
 
 class InFlight(NamedTuple):
@@ -35,17 +34,8 @@ class InFlight(NamedTuple):
 class Loop:
     """`submit`, `cancel`, `stats`, `failure` and `stop` are for any thread; the rest runs in its own."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        runner: Runner,
-        *,
-        deliver: Callable[[Outbox], None],
-        on_end: Callable[[], None],
-        step_timeout: float,
-    ) -> None:
-        self._scheduler, self._runner, self._step_timeout = scheduler, runner, step_timeout
-        self._deliver, self._on_end = deliver, on_end
+    def __init__(self, scheduler: Scheduler, runner: Runner, listeners: Listeners, step_timeout: float) -> None:
+        self._scheduler, self._runner, self._listeners, self._step_timeout = scheduler, runner, listeners, step_timeout
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._outbox: Outbox = []
         self._in_flight: deque[InFlight] = deque()
@@ -55,7 +45,8 @@ class Loop:
         self._busy_since: float | None = None
         self._stopping, self._death = False, ""
         self.ended = threading.Event()
-        threading.Thread(target=self._main, name="jaxserve-engine", daemon=True).start()
+        self._thread = threading.Thread(target=self._main, name="jaxserve-engine", daemon=True)
+        self._thread.start()
         threading.Thread(target=self._watch, name="jaxserve-watchdog", daemon=True).start()
 
     def submit(self, generation: Generation) -> None:
@@ -65,7 +56,12 @@ class Loop:
         self._inbox.put(partial(self._drop, generation))
 
     def stop(self) -> None:
+        """Waits until the device's memory is free, unless a step has hung."""
         self._inbox.put(partial(setattr, self, "_stopping", True))
+        if threading.current_thread() is not self._thread:  # the garbage collector calls this from any thread
+            while not self.failure() and not self.ended.wait(0.05):
+                pass
+            self._listeners.fail_all(self.why_ended)
 
     def failure(self) -> str | None:
         return self._death or None
@@ -101,7 +97,7 @@ class Loop:
                 self._runner.close()
             finally:
                 self.ended.set()
-                self._on_end()
+                self._listeners.fail_all(self.why_ended)
 
     def _watch(self) -> None:
         """A hung step cannot be interrupted, but nobody need wait for it."""
@@ -110,7 +106,6 @@ class Loop:
             if since is not None and time.monotonic() - since > self._step_timeout:
                 self._death = f"a step has run for more than step_timeout={self._step_timeout:g} s"
                 self.stop()
-                self._on_end()
                 return
 
     def _turn(self) -> None:
@@ -126,7 +121,8 @@ class Loop:
             self._wait_for_work()
         if self._outbox:
             outbox, self._outbox = self._outbox, []
-            self._deliver(outbox)
+            for generation in self._listeners.deliver(outbox):
+                self._drop(generation)
 
     def _wait_for_work(self) -> None:
         assert self._scheduler.idle, "sequences wait, but none can be scheduled"
@@ -163,19 +159,18 @@ class Loop:
             self._decode_time += (elapsed - self._decode_time) / 2
         self._last_result = now
         self._steps += 1
-        self._scheduler.record(step, results)
-        for sequence, result in zip(step.sequences, results, strict=True):
+        for sequence, result in self._scheduler.record(step, results):
             generation: Generation = sequence.owner
-            if not is_finite(result):
-                if not sequence.finished:
-                    self._outbox.append((generation, GenerationFailed(NOT_FINITE_MESSAGE)))
-                    self._drop(generation)
-                self._scheduler.finish(sequence, poisoned=True)
-            elif not sequence.finished:
-                if sequence.index == 0 and result.token_ids and len(sequence.output) == len(result.token_ids):
-                    self._prompt_tokens += len(generation.request.prompt_token_ids)
-                if event := generation.advance(sequence.index, result):
-                    self._report(generation, event)
+            if sequence.finished:  # another of its request's samples has just failed
+                continue
+            if not result.finite:
+                self._outbox.append((generation, GenerationFailed(NOT_FINITE_MESSAGE)))
+                self._drop(generation)
+                continue
+            if sequence.index == 0 and result.token_ids and len(sequence.output) == len(result.token_ids):
+                self._prompt_tokens += len(generation.request.prompt_token_ids)
+            if event := generation.advance(sequence.index, result):
+                self._report(generation, event)
 
     def _report(self, generation: Generation, event: Event) -> None:
         self._outbox.append((generation, event))

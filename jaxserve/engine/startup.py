@@ -27,6 +27,7 @@ from jaxserve.runner import devices, memory
 from jaxserve.runner.programs import LoadedModel, Programs
 from jaxserve.runner.runner import Runner
 from jaxserve.runner.shapes import Shapes
+from jaxserve.runner.versions import default_settings
 from jaxserve.scheduler import PagePool, Scheduler
 from jaxserve.text import TOKENIZER_FILES, Tokenizer, load_tokenizer
 
@@ -43,6 +44,7 @@ class Parts:
     runner: Runner
 
 
+@default_settings()
 def start(config: EngineConfig) -> Parts:
     """Whatever can be refused cheaply is refused before the weights are downloaded."""
     began, dummy = time.monotonic(), config.load_format == "dummy"
@@ -62,7 +64,8 @@ def start(config: EngineConfig) -> Parts:
     if needed > free:
         raise ConfigError(
             f"the weights of {config.model} need {memory.gigabytes(needed)} on each device as {dtype}, but "
-            f"{memory.gigabytes(free)} is free; use a smaller model, or more devices with mesh=tensor=N"
+            f"{memory.gigabytes(free)} is free; close any other engine, or use a smaller model, "
+            "or more devices with mesh=tensor=N"
         )
     checkpoint = None if dummy else Checkpoint(hub.fetch(config.model, config.revision, WEIGHT_FILES))
     if checkpoint:
@@ -78,7 +81,7 @@ def start(config: EngineConfig) -> Parts:
         runner = Runner(Programs(model, shapes))
 
     arithmetic = [NUMERICS_VERSION, jaxlib.__version__, kernels.name, kernels.numerics, devices.device_identity(device)]
-    layout = [str(dtype), sharding.describe(mesh), shapes.page_size, config.determinism]
+    layout = [str(dtype), sharding.describe(mesh), shapes.page_size, shapes.max_model_len, config.determinism]
     content = [weights_identity.result(), tokenizer.identity, asdict(model_config), eos_token_ids]
     info = ModelInfo(
         model=config.served_model_name or config.model,
@@ -147,7 +150,7 @@ def _shapes(
         max_tokens=max_tokens,
         max_model_len=config.max_model_len or model.max_positions,
         max_repeats=config.max_decode_steps,
-        page_size=config.page_size or page_size,
+        page_size=config.block_size or page_size,
         num_pages=0,
         vocab_size=model.vocab_size,
         eos_token_ids=eos_token_ids,
@@ -158,7 +161,13 @@ def _shapes(
 def _with_pool(shapes: Shapes, model: LoadedModel, config: EngineConfig) -> Shapes:
     free = devices.free_bytes(model.mesh, config.gpu_memory_utilization)
     shapes = replace(shapes, num_pages=memory.count_pages(model, shapes, free, config.num_pages))
-    if config.max_model_len is None and shapes.num_pages < shapes.max_pages:
-        shapes = replace(shapes, max_model_len=shapes.num_pages * shapes.page_size)
-        logger.warning("The KV cache limits max_model_len to %d; raise num_pages for more", shapes.max_model_len)
-    return shapes
+    if shapes.num_pages >= shapes.max_pages:  # so no request is too large for the pool
+        return shapes
+    tokens = shapes.num_pages * shapes.page_size
+    if config.max_model_len:
+        raise ConfigError(
+            f"max_model_len={config.max_model_len} is more than the {tokens} tokens that the KV cache holds; "
+            "lower it, or raise num_pages"
+        )
+    logger.warning("The KV cache limits max_model_len to %d; raise num_pages for more", tokens)
+    return replace(shapes, max_model_len=tokens)

@@ -40,8 +40,9 @@ def load_weights(
 
 
 def bytes_per_device(recipes: Sequence[Recipe], dtype: np.dtype) -> int:
-    """What the matrices will take, before the kernels' padding."""
-    return sum(r.layers * r.rows * r.columns[0].size for r in recipes if isinstance(r, Matrix)) * dtype.itemsize
+    """What the matrices and tables will take, before the kernels' padding."""
+    entries = sum(r.layers * r.rows * r.columns[0].size for r in recipes if isinstance(r, Matrix))
+    return entries * dtype.itemsize + sum(r.nbytes for r in recipes if isinstance(r, np.ndarray))
 
 
 def check_checkpoint(recipes: Sequence[Recipe], checkpoint: Checkpoint) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 from jaxserve.models.config import Fields, Rotary
 from jaxserve.protocol import ConfigError
 
+TABLE_ROWS = 200  # at a time, so that a million positions never exist in float64
+
 
 def read_rotary(fields: Fields, head_dim: int) -> Rotary:
     """Accepts `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
@@ -27,8 +29,12 @@ def read_rotary(fields: Fields, head_dim: int) -> Rotary:
 def rotation_table(rotary: Rotary, positions: int) -> np.ndarray:
     """float32 `[positions, head_dim]`: cosines, then sines. Angles are rounded to float32, as they were in training."""
     frequencies = np.array(rotary.frequencies, np.float32)
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
-    return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rotary.amplitude).astype(np.float32)
+    table = np.empty((positions, 2 * len(frequencies)), np.float32)
+    for start in range(0, positions, TABLE_ROWS):
+        rows = table[start : start + TABLE_ROWS]
+        angles = np.outer(np.arange(start, start + len(rows), dtype=np.float32), frequencies).astype(np.float64)
+        rows[:] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rotary.amplitude
+    return table
 
 
 def _slowed(plain: Rotary, factor: float, share: np.ndarray | float) -> tuple[float, ...]:

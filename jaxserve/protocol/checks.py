@@ -21,6 +21,7 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 def number(name: str, value: Any, low: float, high: float, *, open_low: bool = False) -> float:
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    real = real and not (isinstance(value, int) and value.bit_length() > 1023)  # no float holds it
     if not real or not low <= value <= high or (open_low and value == low):
         refuse(name, f"a number {'above' if open_low else 'from'} {low:g} up to {high:g}", value)
     return float(value)

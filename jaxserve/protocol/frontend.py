@@ -105,6 +105,8 @@ class AsyncFrontend:
         **options: Any,
     ) -> Generation:
         """`generate` on one conversation or a list of them. `options` are its keywords."""
+        if "chat_template" in options:
+            raise InvalidRequest("chat_template is a setting of the engine; give it to LLM(...) or to the server")
         prompts = chats(
             messages,
             tools=tools,

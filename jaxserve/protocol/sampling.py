@@ -50,18 +50,35 @@ class SamplingParams:
         return self.temperature < GREEDY_BELOW
 
 
+class _Frozen(dict[int, float]):
+    """The engine trusts a checked `SamplingParams`, so nothing in one may change."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("logit_bias cannot be changed; make new SamplingParams with dataclasses.replace")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> Any:
+        return _Frozen, (dict(self),)
+
+
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         checks.refuse(name, "a mapping from token id to bias", value)
     ids = checks.token_ids(f"the ids of {name}", value.keys(), limits.MAX_LOGIT_BIAS_ENTRIES)
-    return {i: checks.number(f"{name}[{i}]", bias, -100, 100) for i, bias in zip(ids, value.values(), strict=True)}
+    return _Frozen((i, checks.number(f"{name}[{i}]", b, -100, 100)) for i, b in zip(ids, value.values(), strict=True))
 
 
 def _stop(name: str, value: Any) -> tuple[str, ...]:
-    strings = checks.items(name, [value] if isinstance(value, str) else value or (), limits.MAX_STOP_STRINGS)
+    listed = () if value is None else [value] if isinstance(value, str) else value
+    strings = checks.items(name, listed, limits.MAX_STOP_STRINGS)
+    strings = tuple(checks.text("a stop string", string, limits.MAX_STOP_STRING_CHARS) for string in strings)
     if "" in strings:
         raise InvalidRequest("stop holds an empty string, which would match at once; leave it out")
-    return tuple(checks.text("a stop string", string, limits.MAX_STOP_STRING_CHARS) for string in strings)
+    return strings
 
 
 def _stop_token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -69,7 +86,7 @@ def _stop_token_ids(name: str, value: Any) -> tuple[int, ...]:
 
 
 def _logprobs_mode(name: str, value: Any) -> str:
-    if value not in ("raw", "processed"):
+    if not isinstance(value, str) or value not in ("raw", "processed"):
         checks.refuse(name, "'raw' or 'processed'", value)
     return value
 

@@ -1,5 +1,6 @@
 """What the scheduler and the runner tell each other. It is plain data, so that it can be sent to other hosts."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -53,3 +54,7 @@ class ChunkResult(NamedTuple):
     token_ids: Sequence[int]  # from none up to `repeats`
     scores: Sequence[Score] = ()  # one per token, if the sequence asked
     prompt_scores: Sequence[Score] = ()  # one per target
+
+    @property
+    def finite(self) -> bool:
+        return NOT_FINITE not in self.token_ids and not any(math.isnan(s.logprob) for s in self.prompt_scores)

@@ -1,5 +1,7 @@
-"""All that differs among the JAX releases we support, or that rests on JAX's private parts."""
+"""All that differs among the JAX releases we support and their users' settings, or rests on JAX's private parts."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,3 +16,10 @@ def compiler_options(platform: str) -> dict[str, Any]:
     if platform == "cpu" and jax.__version_info__ < (0, 11):
         return {"xla_cpu_use_fusion_emitters": False}  # the older code generator takes half the time
     return {}
+
+
+@contextlib.contextmanager
+def default_settings() -> Iterator[None]:
+    """Programs are traced under these, whatever the rest of the user's process has chosen."""
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield

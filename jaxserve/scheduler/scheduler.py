@@ -8,10 +8,11 @@ lower ranks are preempted, so the first always advances.
 import bisect
 import heapq
 import itertools
+import math
 from collections import abc
 from dataclasses import dataclass, field
 
-from jaxserve.protocol.step import FROM_SLOT, NOT_FINITE, Admission, Chunk, ChunkResult, StepPlan
+from jaxserve.protocol.step import FROM_SLOT, Admission, Chunk, ChunkResult, StepPlan
 from jaxserve.scheduler.pages import PagePool
 from jaxserve.scheduler.sequence import Sequence
 
@@ -22,7 +23,8 @@ WINDOW_ALIGNMENT = 256  # kernels read whole key blocks, so pages before a windo
 class Step:
     """A plan for the runner, and the sequence behind each of its chunks."""
 
-    repeats: int = 1
+    repeats: int
+    room: int  # for more prompt tokens
     admissions: list[Admission] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)
@@ -54,11 +56,8 @@ class Scheduler:
         sequence.rank = (sequence.request.priority, next(self._arrivals))
         heapq.heappush(self._waiting, (sequence.rank, sequence))
 
-    def finish(self, sequence: Sequence, *, poisoned: bool = False) -> None:
-        """Ends a sequence wherever it is. `poisoned` also withdraws its pages from the cache."""
-        if poisoned:
-            for name in sequence.names:
-                self.pool.forget(name)
+    def finish(self, sequence: Sequence) -> None:
+        """Ends a sequence wherever it is."""
         if sequence.finished:
             return
         sequence.finished = True
@@ -72,45 +71,66 @@ class Scheduler:
 
     def schedule(self, max_repeats: int = 1) -> Step | None:
         """The next step, or None if nothing can run until one in flight is recorded."""
-        step = Step(self._repeats(max_repeats))
-        room = self._max_tokens - sum(s.decoding and s.remaining > 0 for s in self.running)
-        starved = False
-        for sequence in self.running:  # preemption removes only from the end, ahead of this loop
+        if not self._slots and not self._leaving and self._outranks_last(self._first_waiting()):
+            self._preempt_last()  # here too, since decodes alone can fill a step
+        decodes = sum(s.decoding and s.remaining > 0 for s in self.running)
+        step, starved = Step(self._repeats(max_repeats), self._max_tokens - decodes), False
+        for sequence in self.running[:]:
+            if self._waiting and not starved:
+                self._admit_ahead_of(sequence.rank[0], step)
+            if sequence.slot is None or sequence in self._leaving:  # preempted just now
+                break
             count = min(step.repeats, sequence.remaining)
             if not sequence.decoding:
-                count = min(room, sequence.length - sequence.computed)
-            if count == 0:
-                continue
+                count = min(step.room, sequence.length - sequence.computed)
             if self._pages_needed(sequence, count) and (starved or not self._make_room(sequence, count)):
                 starved = True
-                continue
-            room -= 0 if sequence.decoding else count
-            self._add_chunk(step, sequence, count)
-        while room and not starved and step.repeats == 1 and (admitted := self._admit(step)):
-            count = min(room, admitted.length - admitted.computed)
-            room -= count
-            self._add_chunk(step, admitted, count)
+            elif count:
+                self._add_chunk(step, sequence, count)
+        if not starved:
+            self._admit_ahead_of(math.inf, step)
         return step if step.chunks else None
 
-    def record(self, step: Step, results: abc.Sequence[ChunkResult]) -> None:
-        """Takes in a step's tokens. Steps are recorded in the order in which they were scheduled."""
+    def record(self, step: Step, results: abc.Sequence[ChunkResult]) -> list[tuple[Sequence, ChunkResult]]:
+        """Takes in steps in the order in which they were scheduled, and returns the results that count."""
+        counted = []
         for sequence, chunk, result in zip(step.sequences, step.chunks, results, strict=True):
+            if not (finite := result.finite):
+                self._distrust(sequence)
             sequence.steps_in_flight -= 1
             sequence.tokens_in_flight -= step.repeats * chunk.samples
             if chunk.start == FROM_SLOT:
                 sequence.computed -= step.repeats - len(result.token_ids)
-            if not sequence.finished and NOT_FINITE not in result.token_ids:
-                sequence.output += result.token_ids
-                committed = sequence.length - 1 if chunk.samples else chunk.start + len(chunk.token_ids)
-                self._name_pages(sequence, committed)
-                self._slide_window(sequence, committed)
+            if sequence.void:
+                sequence.unscored += len(chunk.targets)
+            elif not sequence.finished:
+                counted.append((sequence, result))
+                if finite:
+                    sequence.output += result.token_ids
+                    committed = sequence.length - 1 if chunk.samples else chunk.start + len(chunk.token_ids)
+                    self._name_pages(sequence, committed)
+                    self._slide_window(sequence, committed)
             if sequence.steps_in_flight == 0 and sequence in self._leaving:
                 self._leaving.remove(sequence)
                 self._vacate(sequence)
+        return counted
 
     def audit(self) -> None:
         holders = (*self.running, *self._leaving)
         self.pool.audit(page for sequence in holders for page in sequence.pages[sequence.pages_freed :])
+
+    def _distrust(self, sequence: Sequence) -> None:
+        """Withdraws the pages of a sequence that met NaN. If it borrowed any, it starts over without the cache.
+
+        Attention weighs a hidden value by zero, and zero times NaN is NaN. So one bad token can spoil pages before it,
+        and the fault may belong to the request that computed them.
+        """
+        for name in sequence.names:
+            self.pool.forget(name)
+        if sequence.borrowed and not sequence.finished:
+            sequence.void, sequence.may_borrow = True, False
+            if sequence not in self._leaving:
+                self._leave(sequence)
 
     def _repeats(self, limit: int) -> int:
         """Several decode steps go as one if nothing else waits and the pages are there. None of them is wasted."""
@@ -140,12 +160,21 @@ class Scheduler:
             self._abandoned -= 1
         return self._waiting[0][1] if self._waiting else None
 
+    def _outranks_last(self, sequence: Sequence | None) -> bool:
+        return sequence is not None and bool(self.running) and sequence.rank[0] < self.running[-1].rank[0]
+
+    def _admit_ahead_of(self, priority: float, step: Step) -> None:
+        while step.room and step.repeats == 1 and (first := self._first_waiting()) and first.rank[0] < priority:
+            if not (sequence := self._admit(step)):
+                break
+            self._add_chunk(step, sequence, min(step.room, sequence.length - sequence.computed))
+
     def _admit(self, step: Step) -> Sequence | None:
         """Starts the first waiting sequence if its tokens fit, leaving the running ones a page each to grow into."""
         sequence = self._first_waiting()
         if sequence is None or any(not s.finished and s.rank < sequence.rank for s in self._leaving):
             return None
-        outranks = bool(self.running) and sequence.rank[0] < self.running[-1].rank[0]
+        outranks = self._outranks_last(sequence)
         if not self._slots and not outranks:
             return None
         hits = self._cached_prefix(sequence)
@@ -160,7 +189,7 @@ class Scheduler:
         heapq.heappop(self._waiting)
         self.pool.share(hits)
         sequence.slot, sequence.pages, sequence.pages_named = self._slots.pop(), hits, len(hits)
-        sequence.computed = len(hits) * self.pool.page_size
+        sequence.computed, sequence.borrowed = len(hits) * self.pool.page_size, bool(hits)
         prompt = sequence.request.prompt_token_ids
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, len(prompt))
@@ -180,7 +209,7 @@ class Scheduler:
         The last token is always computed, as are those whose successors are to be scored: logits are not cached.
         """
         hits: list[int] = []
-        while len(hits) < (sequence.length - 1 - sequence.unscored) // self.pool.page_size:
+        while sequence.may_borrow and len(hits) < (sequence.length - 1 - sequence.unscored) // self.pool.page_size:
             name = sequence.page_name(len(hits), self.pool.page_size)
             if (page := self.pool.find(name)) is None:
                 return None if self.pool.is_arriving(name) else hits
@@ -196,6 +225,7 @@ class Scheduler:
             chunk = Chunk(sequence.slot, FROM_SLOT, (FROM_SLOT,), sent, new_pages, True)
         else:
             chunk = self._prefill_chunk(sequence, start, end)._replace(first_page=sent, pages=new_pages)
+            step.room -= count
         sequence.computed, sequence.pages_sent, sequence.decoding = end, len(sequence.pages), chunk.samples
         sequence.tokens_in_flight += step.repeats * chunk.samples
         sequence.steps_in_flight += 1
@@ -237,7 +267,7 @@ class Scheduler:
         assert sequence.slot is not None
         self.pool.release(sequence.pages[sequence.pages_freed :])
         self._slots.append(sequence.slot)
-        sequence.slot, sequence.pages, sequence.decoding = None, [], False
+        sequence.slot, sequence.pages, sequence.decoding, sequence.void = None, [], False, False
         sequence.pages_sent = sequence.pages_named = sequence.pages_freed = sequence.computed = 0
         if not sequence.finished:
             heapq.heappush(self._waiting, (sequence.rank, sequence))

@@ -25,9 +25,12 @@ class Sequence:
     finished: bool = False
     cached_tokens: int | None = None  # prompt tokens found in the cache when it was first admitted
     names: list[bytes] = field(default_factory=list)  # of its full pages
+    may_borrow: bool = True  # pages from the cache
 
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
+    borrowed: bool = False
+    void: bool = False  # it is starting over, and its steps in flight count for nothing
     pages_sent: int = 0  # the first so many are in the device's page table
     pages_named: int = 0
     pages_freed: int = 0  # the first so many fell out of the attention window

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import tempfile
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 
 THREADS = ThreadPoolExecutor(os.cpu_count(), "triton")  # the compiler's passes release the GIL
+PARSING = threading.Lock()  # early releases of Python 3.11 and 3.12 can fail when two threads parse at once
 
 
 class Variant(NamedTuple):
@@ -57,7 +59,9 @@ def cache_folder() -> Path:
 
 @functools.cache
 def start(variant: Variant) -> Future[Binary]:
-    identity = (variant.source().hash(), options(variant.warps, variant.stages), variant.capability, triton.__version__)
+    with PARSING:
+        source = variant.source().hash()
+    identity = (source, options(variant.warps, variant.stages), variant.capability, triton.__version__)
     return THREADS.submit(_read_or_compile, variant, hashlib.sha256(repr(identity).encode()).hexdigest())
 
 
@@ -88,8 +92,9 @@ def _compile(variant: Variant) -> Binary:
     settings = backend.parse_options(options(variant.warps, variant.stages))
     ir.load_dialects(context)
     backend.load_dialects(context)
-    module = variant.source().make_ir(
-        backend.target, settings, backend.get_codegen_implementation(settings), backend.get_module_map(), context
-    )
+    with PARSING:
+        module = variant.source().make_ir(
+            backend.target, settings, backend.get_codegen_implementation(settings), backend.get_module_map(), context
+        )
     built = triton_lib.compile_ttir_to_ptx_inplace(module, backend, settings, variant.capability)
     return Binary(built.name, built.binary, built.shared_mem_bytes, backend.layouts)

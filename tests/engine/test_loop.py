@@ -51,11 +51,11 @@ PROMPT = list(range(10, 30))
 def start():
     with contextlib.ExitStack() as stack:
 
-        def start(step_seconds=0.0, pages=128, slots=2, caching=True, **settings):
+        def start(step_seconds=0.0, pages=128, slots=2, caching=True, info=None, **settings):
             runner = simulated.SimulatedRunner(4)
             runner.on_result = lambda: time.sleep(step_seconds)
             scheduler = Scheduler(PagePool(pages, 4, caching=caching), max_sequences=slots, max_tokens=8)
-            info = replace(INFO, num_pages=pages, prefix_caching=caching)
+            info = replace(INFO, num_pages=pages, prefix_caching=caching, **info or {})
             parts = Parts(info, load_tokenizer(tiny.TOKENIZER), scheduler, runner)
             llm = stack.enter_context(Frontend(LocalEngine(EngineConfig("simulated", **settings), parts)))
             llm.runner, llm.scheduler = runner, scheduler
@@ -126,12 +126,21 @@ def test_prompts_around_the_length_limit(start):
             llm.generate(ids([5] * length), params())
 
 
-def test_a_request_that_could_never_fit_the_pool_is_refused_at_once(start):
-    llm = start(pages=8)
-    with pytest.raises(InvalidRequest, match="can never fit the KV cache, which holds 32"):
-        llm.generate(ids(PROMPT), params(14))
-    assert not llm.runner.plans
-    assert llm.generate(ids(PROMPT), params(13))[0].outputs[0].token_ids == simulated.expected(PROMPT, 1, 0, 13)
+def test_one_request_can_use_the_whole_pool(start):
+    outputs = start(pages=100).generate([ids(PROMPT)] * 2, [params(None), params(None, seed=2)])
+    assert [o.outputs[0].token_ids for o in outputs] == [simulated.expected(PROMPT, seed, 0, 380) for seed in (1, 2)]
+
+
+def test_requests_without_max_tokens_can_fill_every_slot_of_a_long_context(start):
+    llm = start(info={"max_model_len": 131_072, "max_num_seqs": 512})
+
+    async def first_token(seed):
+        return await anext(events := llm.backend.generate(Request(PROMPT, params(None, ignore_eos=False)))), events
+
+    async def main():
+        return await asyncio.gather(*map(first_token, range(100)))
+
+    assert len({event.token_ids[0] for event, _ in asyncio.run(main())}) == 1
 
 
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
@@ -191,7 +200,9 @@ def test_logits_that_are_not_finite_fail_one_request_and_cache_nothing(start):
     assert llm.generate(ids(bad[:-1]), params())[0].num_cached_tokens == 0
 
 
-def test_after_ctrl_c_the_next_call_is_right_and_nothing_is_left_over(start):
+def test_after_ctrl_c_the_next_call_is_right_and_nothing_is_left_over(start, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     llm = start(step_seconds=0.005)
     threading.Thread(
         target=lambda: (wait_until(lambda: len(llm.runner.plans) > 5), os.kill(os.getpid(), signal.SIGINT))

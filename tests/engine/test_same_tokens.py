@@ -1,12 +1,17 @@
 """Same request, same tokens: seeded random requests give equal bits however they are served."""
 
+import os
+import pickle
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from jaxserve import SamplingParams
+from jaxserve.scheduler import Scheduler
 from pallas_kernels.backends import cpu
 from tests import tiny
 from tests.engines import borrow, ids, lazy_llm, lazy_parts
@@ -85,25 +90,46 @@ def test_under_any_chunk_size(served, chunk):
         assert llm.generate(prompts, samplings) == alone
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_under_any_thread_count(served, threads):
+def test_under_any_thread_count(served):
+    """The C++ kernels have their own threads. XLA sizes its pool once, so the reference needs another process."""
     prompts, samplings, alone = served.rounds[0]
+    if served.parts.info.kernels == "reference":
+        script = """
+import pickle, sys
+from tests.engines import lazy_llm
+folder, prompts, samplings = pickle.load(sys.stdin.buffer)
+pickle.dump(lazy_llm(folder, kernels="reference", max_decode_steps=1).generate(prompts, samplings), sys.stdout.buffer)
+"""
+        given = pickle.dumps((served.folder, prompts[1:3], samplings[1:3]))
+        environment = os.environ | {"PJRT_NPROC": "1", "JAX_NUM_CPU_DEVICES": "1"}
+        result = subprocess.check_output([sys.executable, "-c", script], input=given, env=environment)
+        assert pickle.loads(result) == alone[1:3]
+        return
     usual = cpu.thread_count()
-    cpu.set_thread_count(threads)
     try:
-        with borrow(served.parts) as llm:
-            assert llm.generate(prompts, samplings) == alone
+        for threads in (1, 3):
+            cpu.set_thread_count(threads)
+            with borrow(served.parts) as llm:
+                assert llm.generate(prompts, samplings) == alone
     finally:
         cpu.set_thread_count(usual)
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_through_preemption(served, caching):
+def test_through_preemption(served, caching, monkeypatch):
+    """Beyond what a small pool causes, the last sequence is preempted at random moments."""
     prompts, samplings, alone = served.rounds[caching]
-    growing = SamplingParams(n=4, max_tokens=90, ignore_eos=True, seed=0)  # these come first, and need the whole pool
+    schedule, draw = Scheduler.schedule, random.Random(0)
+
+    def preempt_and_schedule(scheduler, max_repeats):
+        if len(scheduler.running) > 1 and draw.random() < 0.2:
+            scheduler._preempt_last()
+        return schedule(scheduler, max_repeats)
+
+    monkeypatch.setattr(Scheduler, "schedule", preempt_and_schedule)
     with borrow(served.parts, pages=24, max_tokens=40, caching=caching) as llm:
-        assert llm.generate([ids([5]), *prompts], [growing, *samplings])[1:] == alone
-        assert llm.backend.stats().preemptions > 0
+        assert llm.generate(prompts, samplings) == alone
+        assert llm.backend.stats().preemptions > 10
 
 
 def test_resumed_from_every_offset(served):
@@ -120,7 +146,21 @@ def test_resumed_from_every_offset(served):
 
 @pytest.mark.slow
 def test_on_a_replica_with_other_limits(served):
-    limits = {"max_num_seqs": 5, "max_num_batched_tokens": 48, "max_model_len": 300, "max_decode_steps": 3}
+    limits = {"max_num_seqs": 5, "max_num_batched_tokens": 48, "max_decode_steps": 3}
     with lazy_llm(served.folder, **limits, **served.settings) as llm:
         for prompts, samplings, alone in served.rounds:
             assert llm.generate(prompts, samplings) == alone
+
+
+def test_over_many_key_blocks_while_pages_behind_a_window_are_freed(checkpoint, tmp_path):
+    folder = tiny.edited(checkpoint("mistral"), tmp_path, max_position_embeddings=1280, sliding_window=100)
+    parts, draw = lazy_parts(folder, max_num_batched_tokens=77, num_pages=400), random.Random(0)
+    stem = draw.choices(range(3, 380), k=600)
+    prompts = [ids(stem[:shared] + [7 + own] * own) for shared in (0, 255, 257, 600) for own in (1, 300)]
+    sampling = SamplingParams(seed=1, max_tokens=300, ignore_eos=True, logprobs=0)
+    with borrow(parts, caching=False) as llm:
+        alone = [llm.generate(prompt, sampling)[0] for prompt in prompts]
+    with borrow(parts, pages=80, max_tokens=50, window=100) as llm:
+        assert llm.generate(prompts, sampling, priority=[draw.randint(0, 2) for _ in prompts]) == alone
+        assert llm.backend.stats().preemptions > 0
+    parts.runner.close()

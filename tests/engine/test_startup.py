@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 import pallas_kernels
 from jaxserve import SamplingParams
 from jaxserve.models import families
-from jaxserve.protocol import ConfigError
+from jaxserve.protocol import ConfigError, InvalidRequest
 from jaxserve.runner import devices
 from tests import tiny
 from tests.engines import ids, lazy_llm
@@ -33,6 +33,8 @@ def info(folder, **settings):
         ({"num_pages": 10**10}, "num_pages=10000000000 needs"),
         ({"max_num_batched_tokens": 10**10}, "max_num_batched_tokens must be an integer from 1 to"),
         ({"max_model_len": 513}, "more than the 512 positions"),
+        ({"max_model_len": 512, "num_pages": 8}, "more than the 128 tokens that the KV cache holds"),
+        ({"block_size": 32.0}, "block_size must be one of 16, 32, 64, 128, 256, got 32.0"),
         ({"mesh": "tensor=16"}, "needs 16 devices, found 8; try tensor=8"),
         ({"mesh": "model=2"}, "unknown axis 'model'"),
         ({"mesh": "data=2"}, "only the tensor axis"),
@@ -101,6 +103,11 @@ def test_both_spellings_of_the_rotary_settings_give_one_model():
     assert families.configure(new) == families.configure(old)
 
 
+def test_mistral_windows_only_the_layers_that_its_config_names():
+    kinds = {"layer_types": ["full_attention", "sliding_attention"]}
+    assert families.configure(tiny.FAMILIES["mistral"] | kinds).windows == (0, 24)
+
+
 def test_any_eos_that_a_file_names_stops_a_sample(checkpoint, tmp_path):
     folder = tiny.edited(checkpoint("llama2"), tmp_path, eos_token_id=70)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [80, 90]}), encoding="utf-8-sig")
@@ -130,16 +137,19 @@ def test_the_fingerprint_changes_with_whatever_can_change_a_bit_and_with_nothing
         info(folder, chat_template="{{ messages }}"),
         info(folder, dtype="float32"),
         info(folder, tensor_parallel_size=2),
-        info(folder, page_size=32),
+        info(folder, block_size=np.int64(32)),
+        info(folder, max_model_len=100),
         info(folder, kernels="reference"),
         info(folder, determinism="fast"),
     ]
     assert len({base, *(other.fingerprint for other in others)}) == len(others) + 1
 
 
-def test_a_small_pool_lowers_the_default_length_and_says_so(checkpoint, caplog):
-    with caplog.at_level(logging.WARNING, "jaxserve"):
-        assert info(checkpoint("llama2"), num_pages=4).max_model_len == 64
+def test_a_small_pool_lowers_the_default_length_so_a_request_that_could_never_fit_is_refused(checkpoint, caplog):
+    with caplog.at_level(logging.WARNING, "jaxserve"), lazy_llm(checkpoint("llama2"), num_pages=4) as llm:
+        with pytest.raises(InvalidRequest, match="max_model_len=64"):
+            llm.generate(ids([5] * 65))
+        assert llm.backend.stats().steps == 0
     assert "limits max_model_len to 64" in caplog.text
 
 

@@ -15,17 +15,17 @@ pytestmark = pytest.mark.hub
 
 @pytest.mark.parametrize("mesh", ["tensor=1", "tensor=2"])
 @pytest.mark.parametrize("model", [SMALLER, LARGER])
-def test_float32_gives_the_ids_and_log_probabilities_of_transformers(model, mesh, record_property):
+def test_float32_gives_the_ids_and_log_probabilities_of_transformers(model, mesh):
     cases = references.load(model)["cases"]
     with lazy_llm(model, dtype="float32", mesh=mesh, **SETTINGS) as llm:
         assert [llm.tokenize(c.get("prompt") or c["messages"]) for c in cases] == [c["prompt_token_ids"] for c in cases]
         error = compare_with_reference(llm, cases)
-    record_property("largest_error", error)
+    print(f"largest error {error:.1e}")
     assert error < 1e-3
 
 
 @pytest.mark.parametrize("model", [SMALLER, LARGER])
-def test_the_16_bit_default_scores_the_same_tokens_nearly_alike(model, record_property):
+def test_the_16_bit_default_scores_the_same_tokens_nearly_alike(model):
     cases = references.load(model)["cases"]
     with lazy_llm(model, **SETTINGS) as llm:
         assert llm.info().dtype == "bfloat16"
@@ -33,6 +33,6 @@ def test_the_16_bit_default_scores_the_same_tokens_nearly_alike(model, record_pr
         outputs = llm.generate(whole, SamplingParams(max_tokens=1, prompt_logprobs=0))
     ours = np.concatenate([prompt_logprobs(output) for output in outputs])
     errors = np.abs(ours - np.concatenate([case["prompt_logprobs"][1:] + case["logprobs"] for case in cases]))
-    record_property("largest_and_mean_error", (errors.max(), errors.mean()))
+    print(f"largest error {errors.max():.3f}, mean {errors.mean():.4f}")
     assert errors.max() < 0.2
     assert errors.mean() < 0.01

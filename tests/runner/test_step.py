@@ -1,7 +1,12 @@
 """What the compiled step guarantees: no late compile, no copy of the cache, and the seams that features plug into."""
 
+import asyncio
 import gc
 import math
+import os
+import subprocess
+import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,8 +15,10 @@ import pytest
 from jaxserve import SamplingParams
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.startup import start
-from jaxserve.protocol import GenerationFailed
+from jaxserve.protocol import GenerationFailed, Request
 from jaxserve.protocol.step import FROM_SLOT, Admission, Chunk, StepPlan
+from jaxserve.runner import memory
+from jaxserve.runner.programs import Programs
 from tests import oracle, tiny
 from tests.engines import borrow, ids, lazy_llm, lazy_parts
 
@@ -39,7 +46,7 @@ def greedy(prompt, count):
 
 
 def test_no_request_compiles_anything_after_start_up(checkpoint):
-    parts = start(EngineConfig(checkpoint("qwen3"), max_num_seqs=20, max_num_batched_tokens=40, page_size=16))
+    parts = start(EngineConfig(checkpoint("qwen3"), max_num_seqs=20, max_num_batched_tokens=40, block_size=16))
     events = []
 
     def listen(name, *_, **__):
@@ -134,7 +141,51 @@ def test_nan_from_the_model_fails_that_request_alone(checkpoint, tmp_path):
         assert tokens + [t for event in events for t in event.token_ids] == alone.outputs[0].token_ids
 
 
-def test_closing_frees_the_memory_for_a_second_engine(checkpoint):
+def test_nan_that_spreads_to_shared_pages_fails_only_its_own_request(checkpoint, tmp_path):
+    weights, prefix = tiny.weights("llama2"), list(range(100, 132))
+    weights["model.embed_tokens.weight"][99] = np.nan
+    parts = lazy_parts(tiny.edited(checkpoint("llama2"), tmp_path, weights), max_num_batched_tokens=64)
+    sampling = SamplingParams(temperature=0, max_tokens=1)
+
+    async def together(backend):
+        async def tokens(prompt):
+            return [event.token_ids async for event in backend.generate(Request(prompt, sampling))]
+
+        return await asyncio.gather(tokens([*prefix, 6, 99, 7]), tokens([*prefix, 5]), return_exceptions=True)
+
+    with borrow(parts) as llm:
+        (alone,) = llm.generate(ids([*prefix, 5]), sampling, cache_salt="alone")
+        bad, good = asyncio.run(together(llm.backend))
+    parts.runner.close()
+    assert isinstance(bad, GenerationFailed)
+    assert good == [tuple(alone.outputs[0].token_ids)]
+
+
+@pytest.mark.xdist_group("step")
+def test_the_memory_measured_for_a_step_covers_its_logits_and_the_slots(parts):
+    programs = parts.runner.compiled.programs
+    rows = 4 * programs.shapes.max_sequences * tiny.VOCAB_SIZE
+    with mock.patch.object(Programs, "compile", lambda _, keys: {key: parts.runner.compiled[key] for key in keys}):
+        step = memory._measure_step(programs.model, programs.shapes) - 4 * math.prod((2, 4096, 3, 2, 16, 16))
+    assert 3 * rows < step < 100 * rows
+
+
+def test_the_users_own_jax_settings_change_nothing(checkpoint):
+    script = """
+import sys
+from jaxserve import LLM, SamplingParams
+llm = LLM(sys.argv[1], dtype="float32", max_num_seqs=2, max_num_batched_tokens=16)
+for fields in ({}, {"logprobs": 1, "min_tokens": 1}):
+    sampling = SamplingParams(temperature=0, max_tokens=4, **fields)
+    print(llm.generate({"prompt_token_ids": range(20, 36)}, sampling)[0].outputs[0].token_ids)
+"""
+    strict = {"JAX_ENABLE_X64": "1", "JAX_NUMPY_RANK_PROMOTION": "raise", "JAX_NUMPY_DTYPE_PROMOTION": "strict"}
+    printed = subprocess.check_output([sys.executable, "-c", script, checkpoint(oracle.NAME)], env=os.environ | strict)
+    assert printed.decode() == f"{greedy(PROMPT, 4)}\n" * 2
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_closing_or_dropping_an_engine_frees_its_memory(checkpoint, closed):
     def live_bytes():
         gc.collect()
         return sum(array.nbytes for array in jax.live_arrays())
@@ -143,5 +194,8 @@ def test_closing_frees_the_memory_for_a_second_engine(checkpoint):
     for _ in range(2):
         llm = lazy_llm(checkpoint(oracle.NAME), num_pages=4096)
         assert live_bytes() > before + 2 * math.prod((2, 4096, 3, 2, 16, 16))
-        llm.close()
+        if closed:
+            llm.close()
+        else:
+            del llm
         assert live_bytes() <= before

@@ -17,9 +17,10 @@ class Bench:
         self.runner, self.window = SimulatedRunner(PAGE, window=window), window
         self.in_flight, self.completed = deque(), []
 
-    def add(self, prompt, budget=4, *, priority=0, salt=b"", seed=0, ignore_eos=True):
+    def add(self, prompt, budget=4, *, priority=0, salt=b"", seed=0, ignore_eos=True, scored=False):
         request = Request(prompt, SamplingParams(max_tokens=budget, ignore_eos=ignore_eos), priority=priority)
-        self.scheduler.add(sequence := Sequence(request, 0, seed, budget, salt))
+        sequence = Sequence(request, 0, seed, budget, salt, unscored=scored * (len(prompt) - 1), owner=[])
+        self.scheduler.add(sequence)
         return sequence
 
     def launch(self, max_repeats=1):
@@ -29,10 +30,10 @@ class Bench:
 
     def record(self):
         step, launched = self.in_flight.popleft()
-        self.scheduler.record(step, launched.result())
-        for sequence in step.sequences:
+        for sequence, result in self.scheduler.record(step, launched.result()):
+            sequence.owner += [-score.logprob for score in result.prompt_scores]  # which are the scored tokens' ids
             at_eos = EOS_TOKEN_ID in sequence.output and not sequence.request.sampling.ignore_eos
-            if not sequence.finished and (at_eos or len(sequence.output) == sequence.budget):
+            if at_eos or len(sequence.output) == sequence.budget or not result.finite:
                 self.scheduler.finish(sequence)
                 self.completed.append(sequence)
 

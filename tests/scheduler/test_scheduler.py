@@ -3,6 +3,7 @@ import pytest
 from jaxserve.protocol.step import FROM_SLOT
 from jaxserve.scheduler import PagePool
 from tests.scheduler.bench import PAGE, Bench
+from tests.simulated import POISON
 
 
 def prompt(length, first=10):
@@ -83,6 +84,36 @@ def test_an_urgent_request_takes_the_slot_of_a_running_one():
     bench.drain()
     assert bench.completed == [urgent, slow]
     assert slow.output == bench.right_output(slow)
+
+
+def test_an_urgent_request_does_not_wait_for_the_prefill_of_another():
+    bench = Bench(tokens=8)
+    slow = bench.add(prompt(100), priority=1)
+    bench.step()
+    urgent = bench.add(prompt(5, 200))
+    assert [len(chunk.token_ids) for chunk in bench.step().chunks] == [5, 3]
+    assert urgent.output == bench.right_output(urgent)[:1]
+    bench.drain()
+    assert slow.output == bench.right_output(slow)
+
+
+def test_an_urgent_request_gets_into_steps_that_decodes_fill():
+    bench = Bench(sequences=2, tokens=2)
+    for first in (0, 50):
+        bench.add(prompt(1, first), 20, priority=1)
+    bench.step()
+    urgent = bench.add(prompt(1, 200))
+    assert urgent in bench.step().sequences
+
+
+def test_a_sequence_that_borrowed_a_spoilt_page_starts_over_without_the_cache():
+    bench = Bench()
+    bench.add(prompt(2 * PAGE + 1), 1)
+    bench.drain()
+    bench.runner.pages[0, 1] = POISON
+    innocent, later = bench.add(prompt(2 * PAGE + 2), 6), bench.add(prompt(2 * PAGE + 3), 6)
+    bench.drain()
+    assert [s.output for s in (innocent, later)] == [bench.right_output(s) for s in (innocent, later)]
 
 
 def test_in_a_pool_too_small_the_oldest_advances_in_every_step():

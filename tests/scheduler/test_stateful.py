@@ -18,6 +18,7 @@ class Machine(RuleBasedStateMachine):
         self.alignment = mock.patch.object(scheduler, "WINDOW_ALIGNMENT", PAGE)  # or no window here would slide
         self.alignment.start()
         self.bench, self.sequences, self.cancelled = Bench(), [], set()
+        self.scored = {}
 
     @initialize(
         pages=st.integers(3, 16),
@@ -37,13 +38,20 @@ class Machine(RuleBasedStateMachine):
         seed=st.integers(0, 2),
         ignore_eos=st.booleans(),
         copies=st.integers(1, 3),
+        scored=st.booleans(),
     )
-    def add(self, stem, length, budget, priority, seed, ignore_eos, copies):
+    def add(self, stem, length, budget, priority, seed, ignore_eos, copies, scored):
         room = self.bench.pool.num_pages * PAGE
         prompt = stem[: min(length, room)]
         for copy in range(copies):
-            options = {"priority": priority, "seed": seed + copy, "ignore_eos": ignore_eos}
+            options = {
+                "priority": priority,
+                "seed": seed + copy,
+                "ignore_eos": ignore_eos,
+                "scored": scored and copy == 0,
+            }
             self.sequences.append(self.bench.add(prompt, min(budget, room + 1 - len(prompt)), **options))
+            self.scored[self.sequences[-1]] = prompt[1:] if options["scored"] else []
 
     @precondition(lambda self: self.sequences)
     @rule(which=st.integers(0, 100))
@@ -63,6 +71,19 @@ class Machine(RuleBasedStateMachine):
                 assert bench.scheduler.idle, "requests wait, and nothing runs"
             bench.scheduler.audit()
 
+    @precondition(lambda self: not all(s.finished for s in self.sequences))
+    @rule()
+    def the_first_in_rank_gains_a_token_whatever_else_arrives(self):
+        bench, first = self.bench, min((s for s in self.sequences if not s.finished), key=lambda s: s.rank)
+        before = len(first.output)
+        for _ in range(first.length + 12):  # its prefill, a token at a time, and a few preemptions
+            self.cancelled.add(bench.add([5], 1, priority=1))
+            bench.launch()
+            bench.record()
+            if len(first.output) > before:
+                return
+        raise AssertionError("it starves")
+
     @invariant()
     def outputs_are_right_so_far(self):
         for sequence in self.bench.scheduler.running:
@@ -76,6 +97,7 @@ class Machine(RuleBasedStateMachine):
         assert self.bench.pool.available == self.bench.pool.num_pages
         for sequence in set(self.sequences) - self.cancelled:
             assert sequence.output == self.bench.right_output(sequence)
+            assert sequence.owner == self.scored[sequence]
 
 
 TestScheduler = Machine.TestCase

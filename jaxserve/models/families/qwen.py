@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 from jaxserve.models.config import Fields, ModelConfig
-from jaxserve.models.families import llama
-
-LAYER_TYPES = ("full_attention", "sliding_attention")
+from jaxserve.models.families import llama, mistral
 
 
 def configure_qwen2(fields: Fields) -> ModelConfig:
@@ -21,12 +19,4 @@ def configure_qwen3(fields: Fields) -> ModelConfig:
 def _windows(fields: Fields, layers: int) -> tuple[int, ...]:
     if not fields.flag("use_sliding_window"):
         return (0,) * layers
-    window = fields.size("sliding_window", 0 if "sliding_window" in fields.values else 4096)
-    first = fields.size("max_window_layers", 28, low=0)
-    kinds = fields.get(
-        "layer_types",
-        [LAYER_TYPES[layer >= first] for layer in range(layers)],
-        lambda v: isinstance(v, list) and len(v) == layers and all(kind in LAYER_TYPES for kind in v),
-        f"a list of {layers} of {' or '.join(LAYER_TYPES)}",
-    )
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+    return mistral.windows(fields, layers, first=fields.size("max_window_layers", 28, low=0))
