@@ -41,7 +41,7 @@ class BuildKernels(build_ext):
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             objects = list(threads.map(compile_unit, units))
         path = self.get_ext_fullpath(ext.name)
-        self.compiler.link_shared_object(objects, path, extra_postargs=["-pthread"], target_lang="c++")
+        self.compiler.link_shared_object(objects, path, extra_postargs=["-pthread", "-ldl"], target_lang="c++")
 
 
 setup(

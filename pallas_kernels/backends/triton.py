@@ -17,8 +17,8 @@ def load(*, exact: bool = True) -> Kernels:
     return build(find_target(), exact=exact)
 
 
-def find_target() -> Target:
-    """Describes this process's first GPU, or raises `Unavailable`."""
+def find_target(*, overlap: bool = True) -> Target:
+    """Describes this process's first GPU, or raises `Unavailable`. Launches overlap if they can and `overlap`."""
     device = jax.local_devices()[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         raise Unavailable(
@@ -35,8 +35,20 @@ def find_target() -> Target:
             f"the triton kernels need compute capability 8.0, and {device.device_kind} has {major}.{minor}; "
             "use the reference kernels"
         )
-    copy_engine = major >= 9 and launch.PASSES_DESCRIPTORS
-    return Target(10 * major + minor, device.core_count, copy_engine, launch.run, tile_sizes.read(device.device_kind))
+    overlap = overlap and major == 9 and _has_launcher()
+    copy_engine = major >= 9 and (overlap or launch.PASSES_DESCRIPTORS)
+    run, tuned = functools.partial(launch.run, overlap=overlap), tile_sizes.read(device.device_kind)
+    return Target(10 * major + minor, device.core_count, copy_engine, run, tuned, overlap)
+
+
+def _has_launcher() -> bool:
+    from pallas_kernels.triton_support import overlap
+
+    try:
+        overlap.launcher()
+    except Unavailable:
+        return False
+    return True
 
 
 def build(target: Target, *, exact: bool = True) -> Kernels:

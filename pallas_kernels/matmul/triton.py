@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from jax import Array, lax
 from jax.typing import DTypeLike
+from triton.language.extra.cuda import gdc_wait
 
 from pallas_kernels.triton_support.target import Read, Target, Window, Write, check_float, scalar
 from pallas_kernels.triton_support.tile_sizes import MatmulTiles, matmul_tiles, xla_is_faster
@@ -69,10 +70,12 @@ def matmul(
         _matmul,
         Read(x, window(tokens, inputs, tiles.rows, tiles.depth) if copy_in else None),
         Read(weights, window(len(weights) * outputs, inputs, tiles.columns, tiles.depth) if copy_in else None),
+        weights,
         bias if biased else layer,
         layer,
         scalar(rows),
         tokens,
+        len(weights),
         Write(
             (tokens, features), out_dtype, window(tokens, features, tiles.rows, stored_columns) if copy_out else None
         ),
@@ -91,6 +94,7 @@ def matmul(
         HALVES=halves,
         COPY_IN=copy_in,
         COPY_OUT=copy_out,
+        PREFETCH=min(tiles.prefetch, inputs) * weights.dtype.itemsize if target.overlap and inputs % 8 == 0 else 0,
     )[0]
 
 
@@ -151,13 +155,28 @@ def _store(out, block, row, end, column, FEATURES: tl.constexpr, COPY: tl.conste
 
 
 @triton.jit
+def _prefetch(rows, BYTES: tl.constexpr):
+    """Asks for the first `BYTES` of each row. Threads past the number of rows hold copies, and stay idle."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r,r",
+        [rows.to(tl.int64), tl.full(rows.shape, BYTES, tl.int32), tl.full(rows.shape, rows.shape[0], tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def _matmul(
     x,
     weights,
+    weights_at,
     bias,
     layer_at,
     rows_at,
     tokens,
+    layers,
     out,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -171,7 +190,14 @@ def _matmul(
     HALVES: tl.constexpr,
     COPY_IN: tl.constexpr,
     COPY_OUT: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):
+    if PREFETCH:
+        # The layer may not have been written yet. A wrong guess costs only the prefetch.
+        guess = tl.minimum(tl.maximum(tl.load(layer_at, volatile=True), 0), layers - 1)
+        own = tl.program_id(0) // tl.cdiv(tokens, ROWS) * COLUMNS + tl.arange(0, COLUMNS)
+        _prefetch(weights_at + (guess * OUTPUTS + tl.minimum(own, OUTPUTS - 1)).to(tl.int64) * INPUTS, PREFETCH)
+        gdc_wait()
     base = tl.load(layer_at) * OUTPUTS
     rows = tl.minimum(tl.load(rows_at), tokens)
     down = tl.cdiv(rows, ROWS)

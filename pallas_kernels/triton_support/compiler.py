@@ -1,4 +1,4 @@
-"""Compiles a kernel to PTX with jax-triton, in background threads, and keeps the result on disk.
+"""Compiles a kernel with jax-triton, in background threads, and keeps the result on disk.
 
 Products and sums are never contracted by the compiler, so that two builds of one expression round alike.
 """
@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +24,8 @@ from triton.compiler import ASTSource
 
 THREADS = ThreadPoolExecutor(os.cpu_count(), "triton")  # the compiler's passes release the GIL
 PARSING = threading.Lock()  # early releases of Python 3.11 and 3.12 can fail when two threads parse at once
+# An overlapped kernel lets the next one start, and touches no memory until the one before it has ended.
+RELEASE, WAIT = "griddepcontrol.launch_dependents;", "griddepcontrol.wait;"
 
 
 class Variant(NamedTuple):
@@ -34,6 +37,7 @@ class Variant(NamedTuple):
     warps: int
     stages: int
     capability: int
+    overlap: bool
 
     def source(self) -> ASTSource:
         names = [parameter.name for parameter in self.kernel.params]
@@ -44,7 +48,7 @@ class Variant(NamedTuple):
 
 class Binary(NamedTuple):
     name: str
-    ptx: str
+    code: str  # PTX, or with `overlap` a cubin in hexadecimal
     shared_bytes: int
     layouts: list[dict[str, Any]]  # of each descriptor's blocks in shared memory
 
@@ -61,7 +65,8 @@ def cache_folder() -> Path:
 def start(variant: Variant) -> Future[Binary]:
     with PARSING:
         source = variant.source().hash()
-    identity = (source, options(variant.warps, variant.stages), variant.capability, triton.__version__)
+    identity: tuple[Any, ...] = (source, options(variant.warps, variant.stages), variant.capability, triton.__version__)
+    identity += (variant.overlap and RELEASE + WAIT,)
     return THREADS.submit(_read_or_compile, variant, hashlib.sha256(repr(identity).encode()).hexdigest())
 
 
@@ -97,4 +102,15 @@ def _compile(variant: Variant) -> Binary:
             backend.target, settings, backend.get_codegen_implementation(settings), backend.get_module_map(), context
         )
     built = triton_lib.compile_ttir_to_ptx_inplace(module, backend, settings, variant.capability)
-    return Binary(built.name, built.binary, built.shared_mem_bytes, backend.layouts)
+    code = built.binary
+    if variant.overlap:
+        code = backend.make_cubin(with_overlap(code), {}, settings, variant.capability).hex()
+    return Binary(built.name, code, built.shared_mem_bytes, backend.layouts)
+
+
+def with_overlap(ptx: str) -> str:
+    """Opens the kernel with the release, and with the wait unless it has placed its own."""
+    opening = RELEASE if WAIT in ptx else RELEASE + WAIT
+    patched, count = re.subn(r"(\.entry [^{]*\{)", rf"\1\n{opening}", ptx)
+    assert count == 1, f"expected one kernel in the PTX, found {count}"
+    return patched

@@ -18,7 +18,7 @@ from jax_triton import triton_lib
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler import ASTSource
 
-from pallas_kernels.triton_support import compiler
+from pallas_kernels.triton_support import compiler, overlap
 from pallas_kernels.triton_support.compiler import Variant
 from pallas_kernels.triton_support.target import DTYPE_NAMES, Launch, Read, Update, Window, Write
 
@@ -29,7 +29,7 @@ options = compiler.options
 
 def source(launch: Launch) -> ASTSource:
     """The kernel with its argument types and constants, as Triton's compiler takes it."""
-    return _variant(launch, 0).source()
+    return _variant(launch, 0, False).source()
 
 
 class _Call(NamedTuple):
@@ -40,14 +40,14 @@ class _Call(NamedTuple):
     aliases: tuple[tuple[int, int], ...]
 
 
-def run(launch: Launch, capability: int) -> list[Array]:
+def run(launch: Launch, capability: int, *, overlap: bool = False) -> list[Array]:
     # The runtime hands out buffers in order, inputs first. Aliases of inputs go last, where no parameter takes them.
     inputs = [a for a in launch.arguments if isinstance(a, Read | Update)]
     updated = [i for i, a in enumerate(inputs) if isinstance(a, Update)]
     written = [a for a in launch.arguments if isinstance(a, Write)]
     made: list[Any] = [*written, *(inputs[i].array for i in updated)]
     call = _Call(
-        _variant(launch, capability),
+        _variant(launch, capability, overlap),
         launch.grid,
         tuple(a if isinstance(a, int) else _window(a) for a in launch.arguments),
         tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in made),
@@ -59,8 +59,8 @@ def run(launch: Launch, capability: int) -> list[Array]:
 
 
 def _lower(context: Any, *operands: Any, call: _Call) -> Any:
-    rule = jax.ffi.ffi_lowering("triton_kernel_call_ffi", operand_output_aliases=dict(call.aliases))
-    return rule(context, *operands, opaque=_serialize(call))
+    handler, attributes = _overlapped(call) if call.variant.overlap else _through_jax_triton(call)
+    return jax.ffi.ffi_lowering(handler, operand_output_aliases=dict(call.aliases))(context, *operands, **attributes)
 
 
 _call_p = Primitive("triton_launch")
@@ -71,7 +71,13 @@ mlir.register_lowering(_call_p, _lower, platform="cuda")
 
 
 @functools.cache
-def _serialize(call: _Call) -> bytes:
+def _overlapped(call: _Call) -> tuple[str, dict[str, Any]]:
+    binary = compiler.start(call.variant).result()
+    return overlap.HANDLER, {"call": np.int64(overlap.register(binary, call.variant.warps, call.grid, call.parameters))}
+
+
+@functools.cache
+def _through_jax_triton(call: _Call) -> tuple[str, dict[str, Any]]:
     variant, binary = call.variant, compiler.start(call.variant).result()
     parameters, layouts = [], iter(binary.layouts)
     for parameter in call.parameters:
@@ -82,10 +88,10 @@ def _serialize(call: _Call) -> bytes:
         else:
             parameters.append(runtime.create_scalar_parameter(int(parameter), "i32"))
     kernel = runtime.TritonKernel(
-        binary.name, variant.warps, 1, binary.shared_bytes, binary.ptx, "", variant.capability
+        binary.name, variant.warps, 1, binary.shared_bytes, binary.code, "", variant.capability
     )
     described = runtime.TritonKernelCall(kernel, *(*call.grid, 1, 1)[:3], parameters)
-    return zlib.compress(described.to_proto(binary.name, b""), 1)
+    return "triton_kernel_call_ffi", {"opaque": zlib.compress(described.to_proto(binary.name, b""), 1)}
 
 
 def _descriptor_parameters(window: Window, layout: dict[str, Any]) -> list[Any]:
@@ -101,9 +107,9 @@ def _descriptor_parameters(window: Window, layout: dict[str, Any]) -> list[Any]:
     return [descriptor, *sizes, *(runtime.create_scalar_parameter(stride, "i64") for stride in window.strides)]
 
 
-def _variant(launch: Launch, capability: int) -> Variant:
+def _variant(launch: Launch, capability: int, overlap: bool) -> Variant:
     constants = tuple(launch.constants.items())
-    return Variant(launch.kernel, _types(launch), constants, launch.warps, launch.stages, capability)
+    return Variant(launch.kernel, _types(launch), constants, launch.warps, launch.stages, capability, overlap)
 
 
 def _types(launch: Launch) -> tuple[str, ...]:

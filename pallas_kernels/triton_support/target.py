@@ -70,6 +70,7 @@ class Target:
     copy_engine: bool  # whether `Window`s may be used
     run: Callable[[Launch, int], list[Array]]  # takes a launch and the capability
     tuned: dict[str, Any] = field(default_factory=dict)  # see `tile_sizes`
+    overlap: bool = False  # whether `run` starts a kernel before the one ahead of it has ended
 
     def launch(
         self, kernel: Any, *arguments: Any, grid: tuple[int, ...], warps: int = 4, stages: int = 1, **constants: Any

@@ -22,6 +22,7 @@ class MatmulTiles(NamedTuple):
     transposed: bool = False  # compute the transpose, so that few rows still fill the matrix instruction
     persistent: bool = False  # one program per processor, its tiles in one pipeline
     copy_engine: bool = True
+    prefetch: int = 0  # inputs of each weight row that go to the L2 cache while the kernel ahead still runs
 
 
 class AttentionTiles(NamedTuple):

@@ -97,7 +97,7 @@ def test_a_compiled_kernel_is_read_back_from_disk_and_a_damaged_file_is_replaced
 
     def lower():
         compiler.start.cache_clear()
-        launch._serialize.cache_clear()
+        launch._through_jax_triton.cache_clear()
         x = jnp.ones((1, 64))
         norm = jax.jit(functools.partial(kernels.rms_norm, eps=1e-5)).trace(x, x, x, 0, 1)
         return norm.lower(lowering_platforms=("cuda",)).as_text()
