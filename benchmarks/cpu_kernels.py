@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from benchmarks.roofline import multiply_add_peak, read_bandwidth
 from pallas_kernels import Kernels, RaggedBatch, load
+from pallas_kernels.native.ceilings import multiply_add_peak, read_bandwidth
 
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 30, 576, 1536, 9, 3, 64, 49152
 QKV = (HEADS + 2 * KV_HEADS) * HEAD_DIM

@@ -58,8 +58,8 @@ def contenders(target: Target, case: Case) -> dict[str, Callable[[], Callable[[]
     first, second = choose_tiles(target, len(x) * top_k, experts, x.itemsize)
 
     def products(x: Array, gate_up: Array, down: Array, routed: Routing) -> Array:
-        activations = ops.grouped_matmul(target, x, gate_up, 0, routed.order, routed.spans, first, gated=True)
-        return ops.grouped_matmul(target, activations, down, 0, routed.order, routed.spans, second, gated=False)
+        activations = ops.grouped_matmul(target, x, gate_up, 0, routed.order, routed.spans, first, activation="silu")
+        return ops.grouped_matmul(target, activations, down, 0, routed.order, routed.spans, second)
 
     def dispatch(x: Array, gate_up: Array, down: Array, routed: Routing) -> Array:
         choices, gates = ops.route(target, routed.logits, len(x), top_k=top_k)

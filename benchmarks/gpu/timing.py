@@ -1,8 +1,6 @@
 """Times device work: several calls in one CUDA graph, replayed, so that the gaps between kernels count."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.sampling.noise import mix
+from pallas_kernels.selftest.timing import seconds
 
 Record = Callable[..., None]
 # Matmuls go to cuBLAS with its own choice of kernel, and even a short program becomes a graph.
@@ -39,21 +38,6 @@ class Timed:
         program = jax.jit(calls).lower(self.arguments, self.variants).compile(self.options)
         jax.block_until_ready(program(self.arguments, self.variants))  # loads the kernels and records the graph
         return lambda: seconds(lambda: program(self.arguments, self.variants)) / len(self.variants)
-
-
-def seconds(call: Callable[[], Any], duration: float = 0.01) -> float:
-    """The median of three runs of about `duration`, each of calls queued back to back, after a warm-up."""
-
-    def mean_of(count: int) -> float:
-        started = time.perf_counter()
-        for _ in range(count - 1):
-            call()
-        jax.block_until_ready(call())
-        return (time.perf_counter() - started) / count
-
-    mean_of(1)
-    count = max(2, round(duration / mean_of(1)))
-    return statistics.median(mean_of(count) for _ in range(3))
 
 
 def measure(cases: dict[str, dict[str, Timed]], record: Record) -> Iterator[tuple[str, dict[str, float]]]:

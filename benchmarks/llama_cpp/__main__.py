@@ -17,12 +17,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import roofline
 from benchmarks.llama_cpp import servers
 from jaxserve.cli import load
 from jaxserve.models import families, hub
 from jaxserve.models.config import ModelConfig, read_json
 from jaxserve.protocol import JaxserveError
+from pallas_kernels.native import ceilings
 from pallas_kernels.native.library import instruction_sets, thread_count
 
 WORKLOADS = {
@@ -42,8 +42,8 @@ def compare(running: dict[str, servers.Server], rounds: int) -> dict[str, Any]:
     read, multiply, stored = [], [], 0
     for turn in range(rounds):
         for index, (work, workload) in enumerate(WORKLOADS.items()):
-            read.append(round(roofline.read_bandwidth(passes=10) / 1e9, 1))
-            multiply.append(round(roofline.multiply_add_peak(passes=50) / 1e9, 1))
+            read.append(round(ceilings.read_bandwidth(passes=10) / 1e9, 1))
+            multiply.append(round(ceilings.multiply_add_peak(passes=50) / 1e9, 1))
             for name in (THEIRS, OURS) if turn % 2 else (OURS, THEIRS):
                 report = load.run(running[name].address, replace(workload, seed=100 * turn + index))
                 if report.errors:

@@ -13,6 +13,7 @@
 namespace pallas_kernels {
 namespace {
 
+constexpr float kLog2E = 1.44269504f;
 constexpr int64_t kKeyBlock = 256;
 constexpr int64_t kScoreStride = kKeyBlock + 2 * kLanes;  // room for one panel too many
 
@@ -66,6 +67,14 @@ __attribute__((noinline)) void score(const KeyBlock<T>& block, int64_t first, in
   }
 }
 
+// Scores arrive as twice the argument of the tanh, and leave as powers of 2.
+void cap(float* scores, int64_t first, int64_t end, float soft_cap) {
+  for (int64_t i = first & -kLanes; i < end; i += kLanes) {
+    const Vec growth = exp(min(splat(80), load(scores + i)));
+    store(scores + i, (growth - splat(1)) / (growth + splat(1)) * splat(soft_cap * kLog2E));
+  }
+}
+
 // Turns one query's scores in `[first, end)` into weights, and rescales what it has summed so far to match.
 void soften(Softmax& softmax, int64_t start, int64_t first, int64_t end, float* scores, float* out, int64_t width) {
   first &= -kLanes, end = ceil_div(end, kLanes) * kLanes;
@@ -115,7 +124,8 @@ void weigh_rest(const KeyBlock<T>& block, int64_t first, int64_t end, const floa
 }
 
 template <int Rows, class T>
-void attend_block(const KeyBlock<T>& block, Softmax* softmax, const float* queries, float* out, int64_t width) {
+void attend_block(const KeyBlock<T>& block, Softmax* softmax, const float* queries, float* out, int64_t width,
+                  float soft_cap) {
   constexpr int kPanels = tile_panels(Rows);
   const int64_t first = greater<int64_t>(softmax[0].first - block.start, 0);
   const int64_t end = lesser(softmax[Rows - 1].end - block.start, kKeyBlock);
@@ -123,6 +133,7 @@ void attend_block(const KeyBlock<T>& block, Softmax* softmax, const float* queri
   alignas(64) float scores[Rows * kScoreStride];
   score<Rows>(block, first, end, queries, width, scores);
   for (int r = 0; r < Rows; ++r) {
+    if (soft_cap) cap(scores + r * kScoreStride, first, end, soft_cap);
     soften(softmax[r], block.start, first, end, scores + r * kScoreStride, out + r * width, width);
   }
   int64_t feature = 0;
@@ -138,7 +149,7 @@ void attend_block(const KeyBlock<T>& block, Softmax* softmax, const float* queri
 template <class T> void attend_tile(const AttentionCall& call, int64_t task) {
   const QueryTile& tile = call.tiles[task % call.tile_count];
   const int64_t kv_head = task / call.tile_count;
-  const Vec scale = splat(call.scale * 1.44269504f);  // scores are powers of 2, not of e
+  const Vec scale = splat(call.scale * (call.soft_cap ? 2 / call.soft_cap : kLog2E));  // scores are powers of 2, not of e
   const Cache& cache = call.cache;
   const int64_t size = cache.head_dim, width = ceil_div(size, kLanes) * kLanes;
   const int64_t group = call.heads / cache.kv_heads, count = tile.end - tile.begin;
@@ -162,12 +173,17 @@ template <class T> void attend_tile(const AttentionCall& call, int64_t task) {
   for (block.start = first & -kKeyBlock; block.start <= last; block.start += kKeyBlock) {
     block.locate(cache, tile.pages, kv_head, first, last);
     for_each_tile(count, [&](int64_t q, auto rows) {
-      attend_block<rows>(block, softmax + q, queries + q * width, out + q * width, width);
+      attend_block<rows>(block, softmax + q, queries + q * width, out + q * width, width, call.soft_cap);
     });
   }
 
   for (int64_t q = 0; q < count; ++q) {
-    const Vec share = splat(1 / sum_of(softmax[q].mass));
+    float mass = sum_of(softmax[q].mass);
+    if (call.sinks) {
+      const float sink = call.sinks[offsets[q] / size % call.heads] - softmax[q].peak / kLog2E;
+      mass += max_of(exp(min(splat(88), splat(sink))));
+    }
+    const Vec share = splat(1 / mass);
     for (int64_t i = 0; i < size; i += kLanes) {
       store_first(call.out + offsets[q] + i, load(out + q * width + i) * share, size - i);
     }

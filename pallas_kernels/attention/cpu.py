@@ -1,9 +1,11 @@
 """Ragged paged attention on a CPU. The kernel is in cpu.h."""
 
+from typing import Any
+
 import numpy as np
 from jax import Array
 
-from pallas_kernels.attention.reference import RaggedBatch
+from pallas_kernels.attention.reference import RaggedBatch, check_extras
 from pallas_kernels.native.library import call, like
 
 
@@ -15,6 +17,11 @@ def attention(
     *,
     scale: float,
     window: Array | int = 0,
+    soft_cap: float = 0.0,
+    sinks: Array | None = None,
     isa: str,
 ) -> Array:
-    return call("attention", like(queries), (queries, cache, *plan), (layer, window), isa=isa, scale=np.float32(scale))
+    check_extras(queries, cache, soft_cap, sinks)
+    arrays = (queries, cache, *plan, np.zeros((0, 0), np.float32) if sinks is None else sinks)
+    numbers: dict[str, Any] = {"scale": np.float32(scale), "soft_cap": np.float32(soft_cap)}
+    return call("attention", like(queries), arrays, (layer, window), isa=isa, **numbers)

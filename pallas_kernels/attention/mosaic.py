@@ -34,16 +34,25 @@ from pallas_kernels.attention.mosaic_merge import (
     spread,
 )
 from pallas_kernels.attention.mosaic_plan import ROWS, Geometry, Plan, Tile, multiprocessors, plan_attention
-from pallas_kernels.attention.reference import MASKED
+from pallas_kernels.attention.reference import MASKED, check_extras
 
 __all__ = ["attention", "plan_attention"]
 
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 232, 40
+LOG2_E = math.log2(math.e)
 MATRIX, PER_ROW = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)
 
 
 def attention(
-    queries: Array, cache: Array, layer: Array | int, plan: Plan, *, scale: float, window: Array | int = 0
+    queries: Array,
+    cache: Array,
+    layer: Array | int,
+    plan: Plan,
+    *,
+    scale: float,
+    window: Array | int = 0,
+    soft_cap: float = 0.0,
+    sinks: Array | None = None,
 ) -> Array:
     """See `reference.attention`. Queries and cache are both bfloat16 or both float16."""
     tokens, heads, head_dim = queries.shape
@@ -57,13 +66,21 @@ def attention(
         raise ValueError(f"queries have head size {head_dim}, but the cache has {geometry.head_dim}")
     if not scale > 0:
         raise ValueError(f"mosaic attention needs a positive scale, got {scale}")
+    check_extras(queries, cache, soft_cap, sinks)
+    if sinks is not None:  # one for each row of a tile, in base 2
+        sinks = (jnp.asarray(sinks)[layer] * LOG2_E).reshape(geometry.kv_heads, -1)[
+            :, jnp.arange(ROWS) % geometry.group
+        ]
     blocks = min(multiprocessors(), len(plan.tiles) * geometry.kv_heads)
     partials = max(2 * len(plan.merges), 1) * geometry.kv_heads
     layer, window = (jnp.asarray(x, jnp.int32).reshape(1) for x in (layer, window))
 
     def ragged_paged_attention(*refs: Any, **scratch: Any) -> None:
-        _Block(geometry, blocks, cache.shape[1], scale * math.log2(math.e), Global(*refs), Shared(**scratch)).run()
+        gmem = Global(*refs) if sinks is not None else Global(*refs)._replace(sinks=None)
+        factors = (soft_cap or scale) * LOG2_E, 2 * LOG2_E * scale / soft_cap if soft_cap else 0.0
+        _Block(geometry, blocks, cache.shape[1], *factors, gmem, Shared(**scratch)).run()
 
+    lists = (plan.counts, plan.tiles, plan.page_table)
     by_group = queries.reshape(tokens * geometry.kv_heads, geometry.group, head_dim)
     out, weighted, scalars = plgpu.kernel(
         ragged_paged_attention,
@@ -78,9 +95,9 @@ def attention(
         num_threads=geometry.consumers + 1,
         thread_name="warpgroup",
         compiler_params=COMPILER_PARAMS,
-    )(by_group, cache.reshape(-1, *cache.shape[-2:]), plan.counts, plan.tiles, plan.page_table, layer, window)
+    )(by_group, cache.reshape(-1, *cache.shape[-2:]), *lists, layer, window, layer if sinks is None else sinks)
     out = out.reshape(queries.shape)
-    return merge_splits(out, weighted, scalars, plan, window, geometry) if len(plan.merges) else out
+    return merge_splits(out, weighted, scalars, plan, window, sinks, geometry) if len(plan.merges) else out
 
 
 class _Work(NamedTuple):
@@ -105,6 +122,7 @@ class _Block:
     blocks: int
     pages: int
     scale: float  # for scores in base 2
+    inside_cap: float  # twice the factor inside the soft cap's tanh, in base 2; or 0
     gmem: Global
     smem: Shared
 
@@ -238,7 +256,8 @@ class _Block:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
             def finish() -> None:
-                rows, width = normalize(sums).astype(result.dtype), result.shape[-1]
+                sink = None if gmem.sinks is None else load(gmem.sinks.at[work.kv_head], PER_ROW)
+                rows, width = normalize(sums, sink).astype(result.dtype), result.shape[-1]
                 for part in range(rows.shape[1] // width):
                     columns = slice(part * width, (part + 1) * width)
                     result[part] = rows[:, columns]
@@ -272,6 +291,8 @@ class _Block:
         def softmax(scores: Array, block: Array, peak: Array, mass: Array) -> tuple[Array, Array, Array, Array]:
             plgpu.barrier_arrive(keys.released.at[work.stage(block)])
             pl.when(block == work.tile.end_block - 1)(lambda: plgpu.barrier_arrive(self.smem.queries.released.at[me]))
+            if self.inside_cap:
+                scores = 1 - 2 / (1 + jnp.exp2(scores * self.inside_cap))
             scores = self.mask(work, scores, block, me)
             new_peak = jnp.maximum(peak, lax.round(scores.max(axis=1) * self.scale, lax.RoundingMethod.TO_NEAREST_EVEN))
             weights, decay = jnp.exp2(scores * self.scale - spread(new_peak, scores)), jnp.exp2(peak - new_peak)

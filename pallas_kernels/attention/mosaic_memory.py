@@ -19,6 +19,7 @@ class Global(NamedTuple):
     page_table: Any
     layer: Any
     window: Any
+    sinks: Any  # [kv_heads, ROWS], or None
     out: Any  # like queries
     weighted: Any  # see `merge_splits`
     scalars: Any

@@ -54,8 +54,9 @@ def merge(earlier: Sums, later: Sums) -> Sums:
     return Sums(peak, earlier.mass * a + later.mass * b, weighted)
 
 
-def normalize(sums: Sums) -> Array:
-    return sums.weighted * spread(1.0 / sums.mass, sums.weighted)
+def normalize(sums: Sums, sink: Array | None) -> Array:
+    mass = sums.mass if sink is None else sums.mass + jnp.exp2(sink - sums.peak)
+    return sums.weighted * spread(1.0 / mass, sums.weighted)
 
 
 def first_visible(position: Array, window: Array) -> Array:
@@ -68,13 +69,16 @@ def merge_splits(
     scalars: Array,  # float32 [slots * kv_heads, 2, at least group]: peaks, then masses
     plan: Plan,
     window: Array,  # int32 [1]
+    sinks: Array | None,  # float32 [kv_heads, at least group], in base 2
     geometry: Geometry,
 ) -> Array:
     heads = out.shape[1]
     blocks = min(len(plan.merges) * heads, 4 * multiprocessors())
     vector = plgpu.Layout.WGMMA.reduce(1)  # unlike the default layout, it can hold as few as 64 elements
 
-    def merge_attention_splits(weighted: Any, scalars: Any, counts: Any, merges: Any, window: Any, out: Any) -> None:
+    def merge_attention_splits(
+        weighted: Any, scalars: Any, counts: Any, merges: Any, window: Any, sink: Any, out: Any
+    ) -> None:
         block = lax.axis_index("block")
 
         @pl.loop(0, lax.div(counts[1] * heads - block + blocks - 1, blocks))
@@ -98,10 +102,13 @@ def merge_splits(
 
             steps = lax.div(last - first + LOADS_IN_FLIGHT - 1, LOADS_IN_FLIGHT)
             total = lax.fori_loop(0, steps, merge_several, read(first))
-            store(out.at[token.row, head], normalize(total).astype(out.dtype))
+            store(
+                out.at[token.row, head],
+                normalize(total, None if sinks is None else sink[kv_head, member]).astype(out.dtype),
+            )
 
     result = jax.new_ref(out)
     plgpu.kernel(merge_attention_splits, grid=(blocks,), grid_names=("block",), compiler_params=COMPILER_PARAMS)(
-        weighted, scalars, plan.counts, plan.merges, window, result
+        weighted, scalars, plan.counts, plan.merges, window, window if sinks is None else sinks, result
     )
     return jax.freeze(result)

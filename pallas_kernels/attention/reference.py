@@ -5,6 +5,7 @@ A block that a query cannot see leaves its running sums unchanged, so a query's 
 chunk or batch it arrives in.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -40,12 +41,16 @@ def attention(
     *,
     scale: float,
     window: Array | int = 0,
+    soft_cap: float = 0.0,
+    sinks: Array | None = None,  # float32 [layers, heads]
 ) -> Array:  # like queries
     """Causal attention. Head `h` reads KV head `h // (heads // kv_heads)`.
 
     A query sees the last `window` positions, its own included, or all earlier ones if `window` is 0. Cache entries
-    past a sequence's length may hold NaN.
+    past a sequence's length may hold NaN. With `soft_cap`, a scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`.
+    A head's sink is one more score in its softmax, whose value is zero.
     """
+    check_extras(queries, cache, soft_cap, sinks)
     batch: RaggedBatch = plan
     tokens, heads, head_dim = queries.shape
     _, _, kv_heads, _, page_size, _ = cache.shape
@@ -73,6 +78,7 @@ def attention(
             behind = positions[:, None] - keys
             visible = (behind >= 0) & (behind < reach)
             scores = jnp.einsum("hgqd,hkd->hgqk", q, k, precision=lax.Precision.HIGHEST) * scale
+            scores = soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores
             scores = lax.optimization_barrier(jnp.where(visible, scores, MASKED))
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.where(visible, jnp.exp(scores - new_peak), 0), jnp.exp(peak - new_peak)
@@ -80,9 +86,20 @@ def attention(
             return new_peak, mass * decay + weights.sum(axis=-1, keepdims=True), weighted * decay + values
 
         empty = (jnp.full((*q.shape[:-1], 1), MASKED), jnp.zeros((*q.shape[:-1], 1)), jnp.zeros(q.shape))
-        _, mass, weighted = lax.fori_loop(first // KEY_BLOCK, (end - 1) // KEY_BLOCK + 1, attend_block, empty)
+        peak, mass, weighted = lax.fori_loop(first // KEY_BLOCK, (end - 1) // KEY_BLOCK + 1, attend_block, empty)
+        if sinks is not None:
+            mass += jnp.exp(sinks[layer].reshape(kv_heads, -1, 1, 1) - peak)
         result = (weighted / mass).transpose(2, 0, 1, 3).reshape(QUERY_TILE, heads, head_dim)
         # Rows past the sequence's end belong to later tiles, which overwrite them.
         return lax.dynamic_update_slice_in_dim(out, result.astype(out.dtype), start, 0)
 
     return lax.fori_loop(0, tile_ends[-1], attend_tile, jnp.zeros_like(padded))[:tokens]
+
+
+def check_extras(queries: Array, cache: Array, soft_cap: float, sinks: Array | None) -> None:
+    if not 0 <= soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be positive, or 0 for none; got {soft_cap}")
+    if sinks is not None and (sinks.shape, sinks.dtype) != ((len(cache), queries.shape[1]), jnp.float32):
+        raise ValueError(
+            f"sinks must be float32 [{len(cache)} layers, {queries.shape[1]} heads], got {sinks.dtype} {sinks.shape}"
+        )

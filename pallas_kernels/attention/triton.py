@@ -20,12 +20,13 @@ import triton.language as tl
 from jax import Array
 
 from pallas_kernels.attention import triton_plan
-from pallas_kernels.attention.reference import RaggedBatch
+from pallas_kernels.attention.reference import RaggedBatch, check_extras
 from pallas_kernels.triton_support.target import Read, Target, Update, Window, Write, check_float, scalar
 from pallas_kernels.triton_support.tile_sizes import AttentionSizes, AttentionTiles, attention_sizes
 
 FIELDS = tl.constexpr(triton_plan.FIELDS)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
+LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_HEAD_DIM = 256
 
 
@@ -60,16 +61,21 @@ def attention(
     *,
     scale: float,
     window: Array | int = 0,
+    soft_cap: float = 0.0,
+    sinks: Array | None = None,
 ) -> Array:
     tokens, heads, head_dim = queries.shape
     _, pages, kv_heads, _, page_size, _ = cache.shape
     check_float("queries", queries.dtype)
     if head_dim != cache.shape[-1]:
         raise ValueError(f"queries have head size {head_dim}, but the cache has {cache.shape[-1]}")
+    check_extras(queries, cache, soft_cap, sinks)
     sizes = attention_sizes(target, head_dim, max(queries.dtype.itemsize, cache.dtype.itemsize))
     slots = triton_plan.scratch_slots(tokens, plan.page_table, page_size, sizes.split)
     layer, window = scalar(layer), scalar(window)
     shared = {"DIM": head_dim, "DIMS": max(triton.next_power_of_2(head_dim), 16), "SPLIT": sizes.split}
+    shared["SINKS"] = sinks is not None
+    sinks = layer if sinks is None else sinks
 
     def attend(
         items: Array, most: int, tiles: AttentionTiles, wide: bool, *outputs: Array | Update | Write
@@ -82,6 +88,7 @@ def attention(
             Read(cache, values),
             plan.page_table,
             items,
+            sinks,
             layer,
             window,
             len(items) - 1,
@@ -96,7 +103,8 @@ def attention(
             PAGE=page_size,
             ROWS=_tile_rows(tiles, heads // kv_heads),
             KEYS=sizes.keys,
-            SCALE=float(scale) * math.log2(math.e),
+            SCALE=float(soft_cap or scale) * LOG2_E.value,
+            INSIDE_CAP=2 * float(scale) / soft_cap if soft_cap else 0.0,
             WIDE=wide,
             COPY=keys is not None,
             **shared,
@@ -114,6 +122,8 @@ def attention(
             partial,
             statistics,
             merges,
+            sinks,
+            layer,
             window,
             len(merges) - 1,
             Update(out),
@@ -154,7 +164,9 @@ def _fold(peak, mass, weighted, next_peak, next_mass, next_weighted):
 
 
 @triton.jit
-def _normalize(mass, weighted):
+def _normalize(peak, mass, weighted, sinks, SINKS: tl.constexpr):
+    if SINKS:
+        mass += tl.exp2(tl.load(sinks) * LOG2_E - peak)
     return weighted * (1.0 / mass)[:, None]
 
 
@@ -171,6 +183,7 @@ def _attend(
     values,
     page_table,
     items,
+    sinks,
     layer_at,
     window_at,
     last_item,
@@ -185,11 +198,13 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SCALE: tl.constexpr,
+    INSIDE_CAP: tl.constexpr,  # twice the factor inside the soft cap's tanh, or 0
     WIDE: tl.constexpr,
     COPY: tl.constexpr,
     DIM: tl.constexpr,
     DIMS: tl.constexpr,
     SPLIT: tl.constexpr,
+    SINKS: tl.constexpr,
 ):
     layer, reach = tl.load(layer_at), _reach(window_at)
     token, member = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
@@ -230,6 +245,8 @@ def _attend(
                 k = tl.load(keys + entry[:, None] * DIM + column, held[:, None] & (column < DIM), 0.0)
                 v = tl.load(values + (entry[:, None] + PAGE) * DIM + column, held[:, None] & (column < DIM), 0.0)
             scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+            if INSIDE_CAP != 0.0:
+                scores = 1 - 2 / (1 + tl.exp(scores * INSIDE_CAP))
             if WIDE:
                 restart = (start % SPLIT == 0) & (start > first)
                 if restart:
@@ -250,13 +267,14 @@ def _attend(
             peak, mass = top, mass * decay + added
             weighted = tl.dot(weights.to(q.dtype), v.to(q.dtype), weighted * decay[:, None], input_precision="ieee")
 
+        sink = sinks + layer * (KV_HEADS * GROUP) + head
         if WIDE:
-            _, mass, weighted = _fold(all_peak, all_mass, all_weighted, peak, mass, weighted)
-            tl.store(out + at, _normalize(mass, weighted).to(out.dtype.element_ty), real)
+            peak, mass, weighted = _fold(all_peak, all_mass, all_weighted, peak, mass, weighted)
+            tl.store(out + at, _normalize(peak, mass, weighted, sink, SINKS).to(out.dtype.element_ty), real)
         else:
             slot = tl.load(item + 5)
             if slot < 0:
-                tl.store(out + at, _normalize(mass, weighted).to(out.dtype.element_ty), real)
+                tl.store(out + at, _normalize(peak, mass, weighted, sink, SINKS).to(out.dtype.element_ty), real)
             else:
                 place = (slot + token * tl.load(item + 6)) * (KV_HEADS * GROUP) + head
                 tl.store(partial + place[:, None] * DIM + column, weighted, real)
@@ -274,6 +292,8 @@ def _merge(
     partial,
     statistics,
     items,
+    sinks,
+    layer_at,
     window_at,
     last_item,
     out,
@@ -282,6 +302,7 @@ def _merge(
     DIM: tl.constexpr,
     DIMS: tl.constexpr,
     SPLIT: tl.constexpr,
+    SINKS: tl.constexpr,
 ):
     reach = _reach(window_at)
     head, column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DIMS)[None, :]
@@ -299,7 +320,8 @@ def _merge(
             next_weighted = tl.load(partial + place[:, None] * DIM + column, real, 0.0)
             peak, mass, weighted = _fold(peak, mass, weighted, next_peak, next_mass, next_weighted)
         at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + column
-        tl.store(out + at, _normalize(mass, weighted).to(out.dtype.element_ty), real)
+        sink = sinks + tl.load(layer_at) * HEADS + tl.minimum(head, HEADS - 1)
+        tl.store(out + at, _normalize(peak, mass, weighted, sink, SINKS).to(out.dtype.element_ty), real)
 
         task += tl.num_programs(0)
         item = items + tl.minimum(task, last_item) * FIELDS

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-PLATFORMS = {"cpu": "cpu", "triton": "gpu"}  # the kind of device that each tuned back end runs on
+PLATFORMS = {"cpu": "cpu", "triton": "gpu", "mosaic": "gpu", "tpu": "tpu"}  # where each tuned back end runs
 BACKENDS = ("reference", *PLATFORMS)
 
 
@@ -25,6 +25,8 @@ class Kernels:
     pack: Callable[..., np.ndarray]
     matmul: Callable[..., Array]
     take_rows: Callable[..., Array]
+    route: Callable[..., tuple[Array, Array]]
+    apply_experts: Callable[..., Array]
     rms_norm: Callable[..., tuple[Array, Array]]
     rotate_and_store: Callable[..., tuple[Array, Array]]
     plan_attention: Callable[..., Any]
@@ -34,6 +36,7 @@ class Kernels:
     allocate: Callable[[tuple[int, ...], np.dtype], Array]  # under jit: an array whose contents are unspecified
     activation_dtype: Callable[[np.dtype], np.dtype]  # what the ops take and return, given the weights' dtype
     page_size: int = 16  # the page size that the ops are tuned for; any power of two from 16 to 256 works
+    unrolled_tokens: int = 0  # steps up to this size are so short that a loop over the layers would show
 
 
 def load(name: str, *, exact: bool = True) -> Kernels:

@@ -11,6 +11,7 @@ from pallas_kernels.attention import cpu as attention
 from pallas_kernels.attention.reference import plan_attention
 from pallas_kernels.backends import Kernels, Unavailable
 from pallas_kernels.matmul import cpu as matmul
+from pallas_kernels.moe import cpu as moe
 from pallas_kernels.native.library import call, instruction_sets, set_thread_count, thread_count
 from pallas_kernels.norm import cpu as norm
 from pallas_kernels.rotary import cpu as rotary
@@ -36,6 +37,8 @@ def load(*, exact: bool = True, isa: str | None = None) -> Kernels:
         pack=matmul.pack,
         matmul=functools.partial(matmul.matmul, isa=isa),
         take_rows=matmul.take_rows,
+        route=functools.partial(moe.route, isa=isa),
+        apply_experts=functools.partial(moe.apply_experts, isa=isa),
         rms_norm=functools.partial(norm.rms_norm, isa=isa),
         rotate_and_store=functools.partial(rotary.rotate_and_store, isa=isa),
         plan_attention=plan_attention,

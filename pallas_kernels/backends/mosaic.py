@@ -1,4 +1,4 @@
-"""The back end for Hopper GPUs: the triton back end, with attention in Pallas Mosaic GPU."""
+"""The back end for Hopper GPUs: the triton back end, with attention and the experts in Pallas Mosaic GPU."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ def load(*, exact: bool = True) -> Kernels:
             f"the mosaic kernels need a Hopper GPU (H100, H200), not {jax.local_devices()[0].device_kind}; "
             "use the triton kernels"
         )
-    return with_mosaic_attention(triton.build(target, exact=exact))
+    return with_mosaic(triton.build(target, exact=exact))
 
 
 def check_jax() -> None:
@@ -28,14 +28,16 @@ def check_jax() -> None:
         )
 
 
-def with_mosaic_attention(kernels: Kernels) -> Kernels:
-    """`kernels` must store keys and values in the reference's layout."""
+def with_mosaic(kernels: Kernels) -> Kernels:
+    """`kernels` must have the triton back end's layouts."""
     from pallas_kernels.attention import mosaic, mosaic_plan
+    from pallas_kernels.moe import mosaic as moe
 
     return dataclasses.replace(
         kernels,
         name="mosaic",
         numerics=f"{kernels.numerics}, mosaic splits of {mosaic_plan.SPLIT_KEYS}",
+        apply_experts=moe.apply_experts,
         plan_attention=mosaic_plan.plan_attention,
         attention=mosaic.attention,
     )

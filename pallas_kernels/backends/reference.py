@@ -7,6 +7,7 @@ import numpy as np
 from pallas_kernels.attention import reference as attention
 from pallas_kernels.backends import Kernels
 from pallas_kernels.matmul import reference as matmul
+from pallas_kernels.moe import reference as moe
 from pallas_kernels.norm import reference as norm
 from pallas_kernels.rotary import reference as rotary
 from pallas_kernels.sampling import reference as sampling
@@ -19,6 +20,8 @@ def load(*, exact: bool = True) -> Kernels:
         pack=matmul.pack,
         matmul=matmul.matmul,
         take_rows=matmul.take_rows,
+        route=moe.route,
+        apply_experts=moe.apply_experts,
         rms_norm=norm.rms_norm,
         rotate_and_store=rotary.rotate_and_store,
         plan_attention=attention.plan_attention,

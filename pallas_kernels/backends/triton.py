@@ -57,6 +57,7 @@ def build(target: Target, *, exact: bool = True) -> Kernels:
 
     from pallas_kernels.attention import triton as attention
     from pallas_kernels.matmul import triton as matmul
+    from pallas_kernels.moe import triton as moe
     from pallas_kernels.norm import triton as norm
     from pallas_kernels.rotary import triton as rotary
     from pallas_kernels.sampling import triton as sampling
@@ -68,6 +69,8 @@ def build(target: Target, *, exact: bool = True) -> Kernels:
         pack=matmul.pack,
         matmul=functools.partial(matmul.matmul if exact else matmul.fastest_matmul, target),
         take_rows=matmul.take_rows,
+        route=functools.partial(moe.route, target),
+        apply_experts=functools.partial(moe.apply_experts, target),
         rms_norm=functools.partial(norm.rms_norm, target),
         rotate_and_store=functools.partial(rotary.rotate_and_store, target),
         plan_attention=functools.partial(attention.plan_attention, target),
@@ -77,4 +80,5 @@ def build(target: Target, *, exact: bool = True) -> Kernels:
         allocate=lax.empty,
         activation_dtype=np.dtype,
         page_size=128,
+        unrolled_tokens=512,
     )

@@ -7,6 +7,7 @@
 // Order: each output sums its inputs from first to last, then adds its bias (see product.h).
 #pragma once
 
+#include "pallas_kernels/activation/cpu.h"
 #include "pallas_kernels/native/pool.h"
 #include "pallas_kernels/native/product.h"
 
@@ -48,8 +49,12 @@ __attribute__((noinline)) void multiply_pair(const float* x, const T* pair, int6
 INLINE void finish_pair(const MatmulCall& call, const float* sums, int64_t row, int64_t pair) {
   float* out = call.out + row * call.features;
   if (call.gated) {
-    const Vec gate = load(sums), silu = gate / (splat(1) + exp(min(splat(88), splat(0) - gate)));
-    return store_first(out + pair * kLanes, silu * load(sums + kLanes), call.features - pair * kLanes);
+    const int64_t first = pair * kLanes, left = call.features - first;
+    Vec gate = load(sums), up = load(sums + kLanes);
+    if (call.bias) {
+      gate = gate + load_first(call.bias + first, left), up = up + load_first(call.bias + call.features + first, left);
+    }
+    return store_first(out + first, activate(gate, up, call.activation), left);
   }
   for (int64_t first = pair * kPair, i = 0; i < kPair && first + i < call.features; i += kLanes) {
     const int64_t left = call.features - first - i;
@@ -76,45 +81,55 @@ __attribute__((noinline)) void stream_pairs(const MatmulCall& call, const T* wei
   for (int i = 0; i < Rows * Pairs; ++i) finish_pair(call, out + i * kPair, i / Pairs, first + i % Pairs);
 }
 
-template <class T> void multiply_few_rows(const MatmulCall& call, const T* weights, int64_t pairs) {
-  const int64_t threads = thread_count(), tasks = lesser(ceil_div(pairs, 2 * threads) * threads, pairs);
-  parallel_for(tasks, [&](int64_t task) {
-    const int64_t first = task * pairs / tasks, count = (task + 1) * pairs / tasks - first;
-    with_rows<kStreamRows>(call.rows, [&](auto rows) {
-      count == 2 ? stream_pairs<rows, 2>(call, weights, first) : stream_pairs<rows, 1>(call, weights, first);
-    });
+template <class T> void multiply_few_rows(const MatmulCall& call, const T* weights, int64_t first, int64_t end) {
+  with_rows<kStreamRows>(call.rows, [&](auto rows) {
+    end - first == 2 ? stream_pairs<rows, 2>(call, weights, first) : stream_pairs<rows, 1>(call, weights, first);
   });
 }
 
-template <class T> void multiply_many_rows(const MatmulCall& call, const T* weights, int64_t pairs) {
-  const int64_t pair_size = call.inputs * kPair, blocks = ceil_div(call.rows, kBlockRows);
-  const int64_t block_rows = ceil_div(call.rows, blocks * kTileRows) * kTileRows;
-  parallel_for(ceil_div(call.rows, block_rows) * pairs, [&](int64_t task) {
-    const int64_t pair = task % pairs, first = task / pairs * block_rows, rows = lesser(block_rows, call.rows - first);
-    const T* panels = weights + pair * pair_size;
-    const uintptr_t next = uintptr_t(panels + pair_size);
-    Lookahead ahead{next, next + pair_size / 2 * sizeof(T), ceil_div(64, ceil_div(rows, kTileRows))};
-    for_each_tile(rows, [&](int64_t offset, auto count) {
-      const int64_t row = first + offset, width = call.gated ? kLanes : kPair;
-      // The output's cache lines are far apart, and often in another core: fetch them while the sums are made.
-      for (int r = 0; r < count; ++r) {
-        const float* out = call.out + (row + r) * call.features + pair * width;
-        prefetch_near(uintptr_t(out)), prefetch_near(uintptr_t(out + width - 1));
-      }
-      alignas(64) float sums[count * kPair];
-      multiply_pair<count>(call.x + row * call.inputs, panels, call.inputs, sums, ahead);
-      for (int r = 0; r < count; ++r) finish_pair(call, sums + r * kPair, row + r, pair);
-    });
+INLINE int64_t rows_per_block(int64_t rows) {
+  return ceil_div(rows, ceil_div(rows, kBlockRows) * kTileRows) * kTileRows;
+}
+
+template <class T> void multiply_many_rows(const MatmulCall& call, const T* weights, int64_t pair, int64_t block) {
+  const int64_t pair_size = call.inputs * kPair, block_rows = rows_per_block(call.rows);
+  const int64_t first = block * block_rows, rows = lesser(block_rows, call.rows - first);
+  const T* panels = weights + pair * pair_size;
+  const uintptr_t next = uintptr_t(panels + pair_size);
+  Lookahead ahead{next, next + pair_size / 2 * sizeof(T), ceil_div(64, ceil_div(rows, kTileRows))};
+  for_each_tile(rows, [&](int64_t offset, auto count) {
+    const int64_t row = first + offset, width = call.gated ? kLanes : kPair;
+    // The output's cache lines are far apart, and often in another core: fetch them while the sums are made.
+    for (int r = 0; r < count; ++r) {
+      const float* out = call.out + (row + r) * call.features + pair * width;
+      prefetch_near(uintptr_t(out)), prefetch_near(uintptr_t(out + width - 1));
+    }
+    alignas(64) float sums[count * kPair];
+    multiply_pair<count>(call.x + row * call.inputs, panels, call.inputs, sums, ahead);
+    for (int r = 0; r < count; ++r) finish_pair(call, sums + r * kPair, row + r, pair);
+  });
+}
+
+INLINE int64_t count_pairs(const MatmulCall& call) { return ceil_div(call.features, call.gated ? kLanes : kPair); }
+
+int64_t matmul_tasks(const MatmulCall& call) {
+  const int64_t pairs = count_pairs(call), threads = thread_count();
+  if (call.rows > kStreamRows) return ceil_div(call.rows, rows_per_block(call.rows)) * pairs;
+  return call.rows ? lesser(ceil_div(pairs, 2 * threads) * threads, pairs) : 0;
+}
+
+void matmul_task(const MatmulCall& call, int64_t task, int64_t tasks) {
+  const int64_t pairs = count_pairs(call);
+  with_type(call.type, [&](auto element) {
+    const auto* weights = static_cast<const decltype(element)*>(call.weights);
+    if (call.rows > kStreamRows) return multiply_many_rows(call, weights, task % pairs, task / pairs);
+    multiply_few_rows(call, weights, task * pairs / tasks, (task + 1) * pairs / tasks);
   });
 }
 
 void matmul(const MatmulCall& call) {
-  if (call.rows == 0) return;
-  const int64_t pairs = ceil_div(call.features, call.gated ? kLanes : kPair);
-  with_type(call.type, [&](auto element) {
-    const auto* weights = static_cast<const decltype(element)*>(call.weights);
-    call.rows <= kStreamRows ? multiply_few_rows(call, weights, pairs) : multiply_many_rows(call, weights, pairs);
-  });
+  const int64_t tasks = matmul_tasks(call);
+  parallel_for(tasks, [&](int64_t task) { matmul_task(call, task, tasks); });
 }
 
 }  // namespace

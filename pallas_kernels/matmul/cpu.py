@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.activation.reference import ACTIVATIONS, check_activation
 from pallas_kernels.native.library import call, library, like
 
 LANES = 16
@@ -37,12 +38,18 @@ def matmul(
     features: int,
     bias: Array | None = None,
     gated: bool = False,
+    activation: str = "silu",
     out_dtype: DTypeLike | None = None,
     isa: str,
 ) -> Array:
     arrays = (x, weights, np.zeros((0, 0), np.float32) if bias is None else bias)
-    out = call("matmul", like(x, (len(x), features)), arrays, (layer, rows), isa=isa, gated=gated)
+    result, code = like(x, (len(x), features)), activation_code(activation)
+    out = call("matmul", result, arrays, (layer, rows), isa=isa, gated=gated, activation=code)
     return out.astype(out_dtype or x.dtype)
+
+
+def activation_code(activation: str) -> np.int64:
+    return np.int64(ACTIVATIONS.index(check_activation(activation)))
 
 
 def take_rows(weights: Array, ids: Array, *, features: int) -> Array:

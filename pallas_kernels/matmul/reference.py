@@ -5,12 +5,12 @@ where axis 1 grows with the output features and axis 2 with the input features. 
 therefore be concatenated into one sharded array.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.activation.reference import activate
 from pallas_kernels.tiles import map_row_tiles
 
 ROW_TILE = 16
@@ -33,23 +33,25 @@ def matmul(
     features: int,
     bias: Array | None = None,  # float32 [layers, features]
     gated: bool = False,
+    activation: str = "silu",
     out_dtype: DTypeLike | None = None,
+    tile: int = ROW_TILE,  # the reference's own: how many rows XLA is given at a time
 ) -> Array:  # [tokens, features]
     """`x @ weights[layer].T + bias[layer]`, summed in float32 and rounded once to `out_dtype` (default: `x`'s).
 
-    With `gated` the result is `silu(x @ gate.T) * (x @ up.T)`, with no bias; `features` is the width of one half.
+    With `gated` the result is `activate(x @ gate.T, x @ up.T, activation)`, with no bias; `features` is one half's.
     """
     weight = weights[layer].astype(x.dtype)
 
-    def product(tile: Array) -> Array:
-        out = jnp.einsum("tk,nk->tn", tile, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+    def product(some: Array) -> Array:
+        out = jnp.einsum("tk,nk->tn", some, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
         if gated:
-            out = jax.nn.silu(out[:, :features]) * out[:, features:]
+            out = activate(out[:, :features], out[:, features:], activation)
         elif bias is not None:
             out = out + bias[layer]
         return out.astype(out_dtype or x.dtype)
 
-    return map_row_tiles(product, (x,), rows, ROW_TILE)
+    return map_row_tiles(product, (x,), rows, tile)
 
 
 def take_rows(

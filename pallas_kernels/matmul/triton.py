@@ -11,7 +11,6 @@ the tile sizes, which do change with the row count, cannot change a bit.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import triton
@@ -20,6 +19,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from triton.language.extra.cuda import gdc_wait
 
+from pallas_kernels.activation import reference
+from pallas_kernels.activation.triton import activate
 from pallas_kernels.triton_support.target import Read, Target, Window, Write, check_float, scalar
 from pallas_kernels.triton_support.tile_sizes import MatmulTiles, matmul_tiles, xla_is_faster
 
@@ -44,6 +45,7 @@ def matmul(
     features: int,
     bias: Array | None = None,
     gated: bool = False,
+    activation: str = "silu",
     out_dtype: DTypeLike | None = None,
     tiles: MatmulTiles | None = None,
 ) -> Array:
@@ -90,7 +92,7 @@ def matmul(
         TRANSPOSED=tiles.transposed,
         PERSISTENT=tiles.persistent,
         BIASED=biased,
-        GATED=gated,
+        GATED=reference.check_activation(activation) if gated else "",
         HALVES=halves,
         COPY_IN=copy_in,
         COPY_OUT=copy_out,
@@ -107,6 +109,7 @@ def xla_matmul(
     features: int,
     bias: Array | None = None,
     gated: bool = False,
+    activation: str = "silu",
     out_dtype: DTypeLike | None = None,
 ) -> Array:
     """The same product over the same layout, left to XLA and cuBLAS. Not batch-invariant."""
@@ -116,7 +119,7 @@ def xla_matmul(
     out = jnp.einsum("tk,nk->tn", x, weight, precision=lax.Precision.HIGHEST, preferred_element_type=summed)
     if gated:
         pairs = out.reshape(len(x), features, 2).astype(jnp.float32)
-        return (jax.nn.silu(pairs[..., 0]) * pairs[..., 1]).astype(result)
+        return reference.activate(pairs[..., 0], pairs[..., 1], activation).astype(result)
     return out if bias is None else (out + bias[layer]).astype(result)
 
 
@@ -186,7 +189,7 @@ def _matmul(
     TRANSPOSED: tl.constexpr,
     PERSISTENT: tl.constexpr,
     BIASED: tl.constexpr,
-    GATED: tl.constexpr,
+    GATED: tl.constexpr,  # the activation, if there is one
     HALVES: tl.constexpr,
     COPY_IN: tl.constexpr,
     COPY_OUT: tl.constexpr,
@@ -218,9 +221,8 @@ def _matmul(
         if BIASED:
             columns = column + tl.arange(0, COLUMNS)
             result += tl.load(bias + base + columns, columns < OUTPUTS, 0.0)[None, :]
-        if GATED:
-            gate, up = tl.split(tl.reshape(result, (ROWS, COLUMNS // 2, 2)))
-            _store(out, gate / (1 + tl.exp(-gate)) * up, row, rows, column // 2, OUTPUTS // 2, COPY_OUT)
+        if GATED != "":
+            _store(out, activate(result, GATED), row, rows, column // 2, OUTPUTS // 2, COPY_OUT)
         elif HALVES:
             left, right = tl.split(tl.permute(tl.reshape(result, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
             _store(out, left, row, rows, column, OUTPUTS, COPY_OUT)

@@ -5,10 +5,10 @@ time, so none is dropped and an expert that nobody chose is never read. A token'
 its choices, which no other token can change.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.activation.reference import activate, check_activation
 from pallas_kernels.tiles import map_row_tiles
 
 ROW_TILE = 16
@@ -41,17 +41,20 @@ def apply_experts(
     x: Array,  # [tokens, hidden]
     choices: Array,  # int32 [tokens, top_k]
     gates: Array,  # float32 [tokens, top_k]
-    gate_up: Array,  # [layers, experts, 2 * intermediate, hidden]: the gate's rows, then those of what it multiplies
-    down: Array,  # [layers, experts, hidden, intermediate]
+    gate_up: Array,  # [layers, experts, ...]: each is `pack(gated=True)` of a [2 * intermediate, hidden] matrix
+    down: Array,  # [layers, experts, ...]: each is `pack` of a [hidden, intermediate] matrix
     layer: Array | int,
     rows: Array | int,
+    *,
+    biases: tuple[Array, Array] | None = None,  # float32 [layers, experts, outputs] for the two matrices, not packed
+    activation: str = "silu",
 ) -> Array:  # like x
-    """The sum over a token's choices of `gates * ((silu(x @ gate.T) * (x @ up.T)) @ down.T)`.
+    """The sum over a token's choices of `gates * (activate(x @ gate.T, x @ up.T) @ down.T)`.
 
     Sums are in float32; the activation and each expert's result are rounded to `x`'s dtype. A choice outside
     `range(experts)` adds nothing, so a shard of the experts can be given `choices - first_expert`.
     """
-    check_experts(x, choices, gates, gate_up, down)
+    check_experts(x, choices, gates, gate_up, down, biases, activation)
     (tokens, top_k), (_, experts, hidden, intermediate) = choices.shape, down.shape
     real = (choices >= 0) & (choices < experts) & (jnp.arange(tokens) < rows)[:, None]
     keys = jnp.where(real, choices, experts).ravel()
@@ -60,20 +63,19 @@ def apply_experts(
     ends, tile_counts = jnp.cumsum(counts), -(-counts // ROW_TILE)
     tile_ends = jnp.cumsum(tile_counts)
 
-    def product(tile: Array, weight: Array) -> Array:
-        tile, weight = lax.optimization_barrier((tile, weight.astype(tile.dtype)))
-        return jnp.einsum(
-            "tk,nk->tn", tile, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
-        )
+    def product(tile: Array, which: int, expert: Array) -> Array:
+        tile, weight = lax.optimization_barrier((tile, (gate_up, down)[which][layer, expert].astype(tile.dtype)))
+        out = jnp.einsum("tk,nk->tn", tile, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+        return out if biases is None else out + biases[which][layer, expert]
 
     def apply_tile(tile: Array, results: Array) -> Array:
         expert = jnp.sum(tile_ends <= tile)
         start = ends[expert] - counts[expert] + (tile - tile_ends[expert] + tile_counts[expert]) * ROW_TILE
         assignments = lax.dynamic_slice_in_dim(order, start, ROW_TILE)
-        both = product(x[assignments // top_k], gate_up[layer, expert])
-        activation = (jax.nn.silu(both[:, :intermediate]) * both[:, intermediate:]).astype(x.dtype)
+        both = product(x[assignments // top_k], 0, expert)
+        inner = activate(both[:, :intermediate], both[:, intermediate:], activation).astype(x.dtype)
         own = jnp.where(start + jnp.arange(ROW_TILE) < ends[expert], assignments, len(results))
-        return results.at[own].set(product(activation, down[layer, expert]).astype(x.dtype), mode="drop")
+        return results.at[own].set(product(inner, 1, expert).astype(x.dtype), mode="drop")
 
     def combine(results: Array, gates: Array) -> Array:
         total = jnp.zeros((ROW_TILE, hidden), jnp.float32)
@@ -92,15 +94,31 @@ def check_routing(logits: Array, top_k: int) -> None:
         )
 
 
-def check_experts(x: Array, choices: Array, gates: Array, gate_up: Array, down: Array) -> None:
+def check_tokens(x: Array, choices: Array, gates: Array) -> None:
     if x.ndim != 2 or choices.ndim != 2 or choices.shape != gates.shape or len(choices) != len(x):
         raise ValueError(
             "x must be [tokens, hidden], and choices and gates both [tokens, top_k]; "
             f"got {x.shape}, {choices.shape} and {gates.shape}"
         )
+
+
+def check_experts(
+    x: Array,
+    choices: Array,
+    gates: Array,
+    gate_up: Array,
+    down: Array,
+    biases: tuple[Array, Array] | None,
+    activation: str,
+) -> None:
+    """For the back ends whose packed matrices keep their shape."""
+    check_tokens(x, choices, gates)
+    check_activation(activation)
     hidden = x.shape[1]
     if down.ndim != 4 or down.shape[2] != hidden or gate_up.shape != (*down.shape[:2], 2 * down.shape[3], hidden):
         raise ValueError(
             f"gate_up must be [layers, experts, 2 * intermediate, {hidden}] and down "
             f"[layers, experts, {hidden}, intermediate]; got {gate_up.shape} and {down.shape}"
         )
+    if biases is not None and (found := [bias.shape for bias in biases]) != [gate_up.shape[:3], down.shape[:3]]:
+        raise ValueError(f"biases must have shapes {gate_up.shape[:3]} and {down.shape[:3]}, got {found}")

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from jax import Array
 
+from pallas_kernels.activation.triton import activate
 from pallas_kernels.moe.reference import check_experts, check_routing
 from pallas_kernels.moe.tiles import Tiles, choose_tiles
 from pallas_kernels.triton_support.target import Read, Target, Window, Write, check_float, scalar
@@ -59,10 +60,12 @@ def apply_experts(
     layer: Array | int,
     rows: Array | int,
     *,
+    biases: tuple[Array, Array] | None = None,
+    activation: str = "silu",
     tiles: tuple[Tiles, Tiles] | None = None,  # for the two products, instead of the tuned ones
 ) -> Array:
     """See `reference.apply_experts`."""
-    check_experts(x, choices, gates, gate_up, down)
+    check_experts(x, choices, gates, gate_up, down, biases, activation)
     for name, array in {"x": x, "gate_up": gate_up, "down": down}.items():
         check_float(name, array.dtype)
     (tokens, top_k), (_, experts, hidden, _) = choices.shape, down.shape
@@ -70,8 +73,9 @@ def apply_experts(
         target, tokens * top_k, experts, max(a.dtype.itemsize for a in (x, gate_up, down))
     )
     order, spans = sort_by_expert(target, choices, rows, experts)
-    activations = grouped_matmul(target, x, gate_up, layer, order, spans, first, gated=True)
-    results = grouped_matmul(target, activations, down, layer, order, spans, second, gated=False)
+    first_bias, second_bias = biases or (None, None)
+    inner = grouped_matmul(target, x, gate_up, layer, order, spans, first, bias=first_bias, activation=activation)
+    results = grouped_matmul(target, inner, down, layer, order, spans, second, bias=second_bias)
     return target.launch(
         _combine,
         results,
@@ -114,29 +118,27 @@ def grouped_matmul(
     spans: Array,
     tiles: Tiles,
     *,
-    gated: bool,
+    bias: Array | None = None,
+    activation: str = "",
 ) -> Array:
-    """With `gated`, tokens to activations in sorted order. Without, those to results in the order of assignments."""
-    layers, experts, outputs, inputs = weights.shape
-    halves = 2 if gated else 1
-    width = outputs // halves
+    """With an activation, tokens to rows in sorted order. Without, those to results in the order of assignments."""
+    (layers, experts, outputs, inputs), gated, layer = weights.shape, bool(activation), scalar(layer)
     copy_weights = target.copy_engine and tiles.copy_engine and inputs % 8 == 0
     copy_x = copy_weights and not gated and tiles.rows > 64  # it cannot gather, nor skip the rows of a sparse tile
     x_window = Window(x.shape, (inputs, 1), (tiles.rows, tiles.depth))
     weights_window = Window(
-        (layers * experts * halves, width, inputs),
-        (width * inputs, inputs, 1),
-        (halves, tiles.columns // halves, tiles.depth),
+        (layers * experts, outputs, inputs), (outputs * inputs, inputs, 1), (1, tiles.columns, tiles.depth)
     )
     row_tiles = min(len(order), (len(order) + experts * (tiles.rows - 1)) // tiles.rows)
     return target.launch(
         _grouped_matmul,
         Read(x, x_window if copy_x else None),
         Read(weights, weights_window if copy_weights else None),
-        scalar(layer),
+        layer if bias is None else bias,
+        layer,
         order,
         spans,
-        Write((len(order), width), x.dtype),
+        Write((len(order), outputs // (1 + gated)), x.dtype),
         grid=(row_tiles * triton.cdiv(outputs, tiles.columns),),
         warps=tiles.warps,
         stages=tiles.stages,
@@ -144,7 +146,8 @@ def grouped_matmul(
         OUTPUTS=outputs,
         INPUTS=inputs,
         TOP_K=len(order) // len(x),
-        GATED=gated,
+        ACTIVATION=activation,
+        BIASED=bias is not None,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         DEPTH=tiles.depth,
@@ -215,6 +218,7 @@ def _sort(choices, rows, order, spans, EXPERTS: tl.constexpr, TOP_K: tl.constexp
 def _grouped_matmul(
     x,
     weights,
+    bias,
     layer,
     order,
     spans,
@@ -223,7 +227,8 @@ def _grouped_matmul(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BIASED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -247,11 +252,12 @@ def _grouped_matmul(
     height = tl.minimum((count + ROWS - 1) // ROWS - band, BAND)
     first_row, column_tile = (band + within % height) * ROWS, within // height
 
-    # With GATED, the first half of a tile's columns is the gate and the second half is what it multiplies.
+    GATED: tl.constexpr = ACTIVATION != ""
     HALVES: tl.constexpr = 2 if GATED else 1
     WIDTH: tl.constexpr = OUTPUTS // HALVES
     HALF: tl.constexpr = COLUMNS // HALVES
-    row, column, depth = first_row + tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, DEPTH)[None, :]
+    row, depth = first_row + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
+    column = (column_tile * COLUMNS + tl.arange(0, COLUMNS)) % OUTPUTS
     real = (row < count)[:, None]
     assignment = tl.load(order + start + row, row < count, 0)
     source, target = (assignment // TOP_K, start + row) if GATED else (start + row, assignment)
@@ -259,15 +265,14 @@ def _grouped_matmul(
     if not COPY_X:
         x += source.to(tl.int64)[:, None] * INPUTS + depth
     if not COPY_WEIGHTS:
-        weight_row = column // HALF * WIDTH + (column_tile * HALF + column % HALF) % WIDTH
-        weights += matrix.to(tl.int64) * OUTPUTS * INPUTS + (weight_row[:, None] * INPUTS + depth)
+        weights += matrix.to(tl.int64) * OUTPUTS * INPUTS + (column[:, None] * INPUTS + depth)
 
     total = tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
     for at in range(0, INPUTS, DEPTH):
         inside = depth < (INPUTS - at if INPUTS % DEPTH else DEPTH)
         a = x.load([start + first_row, at]) if COPY_X else tl.load(x + at, real & inside, 0)
         if COPY_WEIGHTS:
-            b = weights.load([matrix * HALVES, column_tile * HALF, at]).reshape(COLUMNS, DEPTH)
+            b = weights.load([matrix, column_tile * COLUMNS, at]).reshape(COLUMNS, DEPTH)
         else:
             b = tl.load(weights + at, inside, 0)
         b = b.to(a.dtype)
@@ -276,9 +281,10 @@ def _grouped_matmul(
 
     if TRANSPOSED:
         total = total.T
+    if BIASED:
+        total += tl.load(bias + matrix * OUTPUTS + column % HALVES * WIDTH + column // HALVES)[None, :]
     if GATED:
-        gate, up = total.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
-        total = gate / (1 + tl.exp(-gate)) * up
+        total = activate(total, ACTIVATION)
     feature = column_tile * HALF + tl.arange(0, HALF)[None, :]
     out += target.to(tl.int64)[:, None] * WIDTH + feature
     tl.store(out, total.to(out.dtype.element_ty), real & (feature < WIDTH))

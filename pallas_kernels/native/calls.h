@@ -8,6 +8,7 @@ namespace pallas_kernels {
 constexpr int kLanes = 16;
 
 enum class Type { kFloat32, kBFloat16, kFloat16 };
+enum class Activation { kSilu, kGelu, kClamped };
 
 // Sixteen bfloat16 values are stored as lanes 0, 8, 1, 9, ...: one shift and one mask then widen them all.
 static constexpr int paired_slot(int lane) { return lane % 8 * 2 + lane / 8; }
@@ -18,10 +19,28 @@ struct MatmulCall {
   const float* x;       // [rows, inputs]
   const void* weights;  // [panels, inputs, 16]
   Type type;
-  const float* bias;  // [features], or null
+  const float* bias;  // [features], twice over if gated; or null
   float* out;         // [rows, features]
   int64_t rows, inputs, features;
   bool gated;
+  Activation activation = Activation::kSilu;
+};
+
+struct RouteCall {
+  const float* logits;
+  int32_t* choices;
+  float* gates;
+  int64_t rows, experts, top_k;
+  bool renormalize;
+};
+
+struct ExpertsCall {
+  const float *x, *gates;
+  const int64_t* places;             // see `SortedAssignments`
+  const MatmulCall *first, *second;  // per chosen expert. The first reads `sorted`, and the second overwrites it.
+  int64_t* task_ends;                // scratch, per chosen expert
+  float *sorted, *out;
+  int64_t chosen, rows, hidden, top_k;
 };
 
 struct NormCall {
@@ -65,6 +84,8 @@ struct AttentionCall {
   int64_t tile_count, heads;
   int64_t reach;  // how many positions a query sees
   float scale;
+  float soft_cap = 0;
+  const float* sinks = nullptr;  // [heads]
 };
 
 struct SampleCall {
@@ -85,6 +106,8 @@ struct LogsumexpCall {
 // The kernels as compiled for one instruction set.
 struct Kernels {
   void (*matmul)(const MatmulCall&);
+  void (*route)(const RouteCall&);
+  void (*apply_experts)(const ExpertsCall&);
   void (*rms_norm)(const NormCall&);
   void (*rotate_and_store)(const RotaryCall&);
   void (*attention)(const AttentionCall&);

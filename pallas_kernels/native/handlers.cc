@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "pallas_kernels/native/experts.h"
 #include "pallas_kernels/native/host.h"
 #include "pallas_kernels/native/pool.h"
 #include "xla/ffi/api/ffi.h"
@@ -93,14 +94,52 @@ Cache cache_at(Any cache, Scalar layer) {
   return {at_layer(cache, layer), type_of("the cache", cache), size(cache, 1), size(cache, 2), page_size, head_dim};
 }
 
+Activation activation_of(int64_t code) { return Activation(within("the activation", code, 0, 2)); }
+
+int64_t count_panels(int64_t features, bool gated) { return 2 * ceil_div(features, gated ? kLanes : 2 * kLanes); }
+
 void matmul(Floats<2> x, Any weights, Floats<2> bias, Scalar layer, Scalar rows, Out<Floats<2>> out, int64_t isa,
-            bool gated) {
+            bool gated, int64_t activation) {
   const int64_t inputs = size(x, 1), features = size(*out, 1);
-  const int64_t panels = 2 * ceil_div(features, gated ? kLanes : 2 * kLanes);
+  const int64_t panels = count_panels(features, gated);
   expect_shape("packed weights for these inputs and features", weights, {kAnySize, panels, inputs, kLanes});
   kernels(isa).matmul({x.typed_data(), at_layer(weights, layer), type_of("weights", weights),
-                       optional_at_layer("bias", bias, {kAnySize, features}, layer), out->typed_data(),
-                       real_rows(rows, x), inputs, features, gated});
+                       gated ? nullptr : optional_at_layer("bias", bias, {kAnySize, features}, layer),
+                       out->typed_data(), real_rows(rows, x), inputs, features, gated, activation_of(activation)});
+}
+
+void route(Floats<2> logits, Scalar rows, Out<Ints<2>> choices, Out<Floats<2>> gates, int64_t isa, bool renormalize) {
+  const int64_t experts = size(logits, 1), top_k = within("top_k", size(*choices, 1), 1, experts);
+  kernels(isa).route({logits.typed_data(), choices->typed_data(), gates->typed_data(), real_rows(rows, logits), experts,
+                      top_k, renormalize});
+}
+
+// `sorted` and `activations` are scratch, with a row per assignment.
+void apply_experts(Floats<2> x, Ints<2> choices, Floats<2> gates, Any gate_up, Any down, Floats<3> first_bias,
+                   Floats<3> second_bias, Scalar layer, Scalar rows, Out<Floats<2>> out, Out<Floats<2>> sorted,
+                   Out<Floats<2>> activations, int64_t isa, int64_t activation) {
+  const int64_t hidden = size(x, 1), inner = size(*activations, 1), count = real_rows(rows, x);
+  const int64_t top_k = within("top_k", size(choices, 1), 1, std::numeric_limits<int32_t>::max());
+  expect_shape("down", down, {kAnySize, kAnySize, count_panels(hidden, false), inner, kLanes});
+  const int64_t layers = size(down, 0), experts = size(down, 1);
+  expect_shape("gate_up", gate_up, {layers, experts, count_panels(inner, true), hidden, kLanes});
+  if (down.element_count() == 0) refuse("the experts' weights must not be empty");
+
+  const SortedAssignments assignments(choices.typed_data(), count * top_k, experts);
+  const auto first = assignments.products(
+      {sorted->typed_data(), at_layer(gate_up, layer), type_of("gate_up", gate_up),
+       optional_at_layer("the first bias", first_bias, {layers, experts, 2 * inner}, layer),
+       activations->typed_data(), 0, hidden, inner, true, activation_of(activation)},
+      gate_up.size_bytes() / layers / experts);
+  const auto second = assignments.products(
+      {activations->typed_data(), at_layer(down, layer), type_of("down", down),
+       optional_at_layer("the second bias", second_bias, {layers, experts, hidden}, layer), sorted->typed_data(), 0,
+       inner, hidden, false},
+      down.size_bytes() / layers / experts);
+  std::vector<int64_t> task_ends(first.size());
+  kernels(isa).apply_experts({x.typed_data(), gates.typed_data(), assignments.places.data(), first.data(),
+                              second.data(), task_ends.data(), sorted->typed_data(), out->typed_data(),
+                              int64_t(first.size()), count, hidden, top_k});
 }
 
 template <class T> void copy_row(const void* weights, int64_t id, int64_t inputs, bool paired, void* out, int64_t row) {
@@ -149,8 +188,9 @@ void rotate_and_store(Any, Floats<2> qkv, Floats<2> rotation, Floats<3> head_nor
                                  queries->typed_data(), cache, count, heads, eps});
 }
 
-void attention(Floats<3> queries, Any stack, Ints<1> query_starts, Ints<1> kv_lengths, Ints<2> page_table, Scalar layer,
-               Scalar window, Out<Floats<3>> out, int64_t isa, float scale) {
+void attention(Floats<3> queries, Any stack, Ints<1> query_starts, Ints<1> kv_lengths, Ints<2> page_table,
+               Floats<2> sinks, Scalar layer, Scalar window, Out<Floats<3>> out, int64_t isa, float scale,
+               float soft_cap) {
   const Cache cache = cache_at(stack, layer);
   const int64_t heads = size(queries, 1), group = heads / cache.kv_heads, sequences = size(kv_lengths, 0);
   expect_shape("queries", queries, {kAnySize, std::max<int64_t>(group, 1) * cache.kv_heads, cache.head_dim});
@@ -183,8 +223,8 @@ void attention(Floats<3> queries, Any stack, Ints<1> query_starts, Ints<1> kv_le
       tile.begin = begin, tile.end = std::min(begin + step, sequence.end);
     }
   }
-  kernels(isa).attention(
-      {queries.typed_data(), out->typed_data(), cache, tiles.data(), int64_t(tiles.size()), heads, reach, scale});
+  kernels(isa).attention({queries.typed_data(), out->typed_data(), cache, tiles.data(), int64_t(tiles.size()), heads,
+                          reach, scale, soft_cap, optional_at_layer("sinks", sinks, {kAnySize, heads}, layer)});
 }
 
 void sample(Floats<2> logits, Floats<1> temperature, Ints<1> top_k, Floats<1> top_p, Floats<1> min_p,
@@ -239,15 +279,22 @@ template <class... Arguments, void (*Function)(Arguments...)> struct Handler<Fun
   XLA_FFI_DEFINE_HANDLER_SYMBOL(pallas_##name, Handler<name>::call, ffi::Ffi::Bind() binding)
 
 HANDLER(matmul, .Arg<Floats<2>>().Arg<Any>().Arg<Floats<2>>().Arg<Scalar>().Arg<Scalar>()
-                .Ret<Floats<2>>().Attr<int64_t>("isa").Attr<bool>("gated"));
+                .Ret<Floats<2>>().Attr<int64_t>("isa").Attr<bool>("gated").Attr<int64_t>("activation"));
+HANDLER(route, .Arg<Floats<2>>().Arg<Scalar>().Ret<Ints<2>>().Ret<Floats<2>>()
+               .Attr<int64_t>("isa").Attr<bool>("renormalize"));
+HANDLER(apply_experts, .Arg<Floats<2>>().Arg<Ints<2>>().Arg<Floats<2>>().Arg<Any>().Arg<Any>()
+                       .Arg<Floats<3>>().Arg<Floats<3>>().Arg<Scalar>().Arg<Scalar>()
+                       .Ret<Floats<2>>().Ret<Floats<2>>().Ret<Floats<2>>()
+                       .Attr<int64_t>("isa").Attr<int64_t>("activation"));
 HANDLER(take_rows, .Arg<Any>().Arg<Ints<1>>().Ret<Any>());
 HANDLER(rms_norm, .Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<2>>().Arg<Scalar>().Arg<Scalar>()
                   .Ret<Floats<2>>().Ret<Floats<2>>().Attr<int64_t>("isa").Attr<float>("eps"));
 HANDLER(rotate_and_store, .Arg<Any>().Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<3>>().Arg<Ints<1>>()
                           .Arg<Scalar>().Arg<Scalar>()
                           .Ret<Floats<3>>().Ret<Any>().Attr<int64_t>("isa").Attr<float>("eps"));
-HANDLER(attention, .Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>().Arg<Scalar>().Arg<Scalar>()
-                   .Ret<Floats<3>>().Attr<int64_t>("isa").Attr<float>("scale"));
+HANDLER(attention, .Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>().Arg<Floats<2>>()
+                   .Arg<Scalar>().Arg<Scalar>()
+                   .Ret<Floats<3>>().Attr<int64_t>("isa").Attr<float>("scale").Attr<float>("soft_cap"));
 HANDLER(sample, .Arg<Floats<2>>().Arg<Floats<1>>().Arg<Ints<1>>().Arg<Floats<1>>().Arg<Floats<1>>()
                 .Arg<ffi::BufferR2<ffi::U32>>().Arg<Scalar>().Ret<Ints<1>>().Ret<Floats<1>>().Attr<int64_t>("isa"));
 HANDLER(logsumexp, .Arg<Floats<2>>().Arg<Scalar>().Ret<Floats<1>>().Attr<int64_t>("isa"));

@@ -2,6 +2,7 @@
 
 #include "pallas_kernels/attention/cpu.h"
 #include "pallas_kernels/matmul/cpu.h"
+#include "pallas_kernels/moe/cpu.h"
 #include "pallas_kernels/native/ceilings.h"
 #include "pallas_kernels/norm/cpu.h"
 #include "pallas_kernels/rotary/cpu.h"
@@ -10,7 +11,8 @@
 namespace pallas_kernels {
 
 const Kernels ISA = {
-    matmul, rms_norm, rotate_and_store, attention, sample, logsumexp, read_memory, multiply_in_registers,
+    matmul, route, apply_experts, rms_norm, rotate_and_store, attention, sample, logsumexp,
+    read_memory, multiply_in_registers,
 };
 
 }  // namespace pallas_kernels

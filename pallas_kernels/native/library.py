@@ -16,7 +16,10 @@ from pallas_kernels.native.cores import usable_cores
 
 PATH = Path(__file__).with_name("libkernels.so")
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # slowest first; `kernels_for` in host.cc counts the same way
-HANDLERS = ("matmul", "take_rows", "rms_norm", "rotate_and_store", "attention", "sample", "logsumexp", "allocate")
+HANDLERS = (
+    *("matmul", "take_rows", "route", "apply_experts", "rms_norm", "rotate_and_store", "attention"),
+    *("sample", "logsumexp", "allocate"),
+)
 MAX_THREADS = 64
 
 

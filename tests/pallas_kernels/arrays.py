@@ -42,3 +42,14 @@ def assert_same_bits(actual, expected):
     assert not np.isnan(wide(expected)).any()
     unsigned = f"u{actual.itemsize}"
     np.testing.assert_array_equal(actual.view(unsigned), expected.view(unsigned))
+
+
+def activated(both, activation):
+    """The gates' half of the last axis, and then the other, by the textbook formulas."""
+    gate, up = np.split(both, 2, axis=-1)
+    if activation == "gelu":
+        return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+    if activation == "clamped":
+        gate = np.minimum(gate, 7)
+        return gate / (1 + np.exp(-1.702 * gate)) * (np.clip(up, -7, 7) + 1)
+    return gate / (1 + np.exp(-gate)) * up

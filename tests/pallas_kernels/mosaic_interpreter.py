@@ -9,7 +9,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
@@ -18,18 +17,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Unavailable
 from pallas_kernels.backends import mosaic, reference
+from tests.pallas_kernels import triton_interpreter
 
 REGISTERS = 3  # the interpreter's number for that memory space
 
 
 def load():
-    """Mosaic attention over the reference's other ops. Without a GPU, call it inside `interpreting`."""
+    """Without a GPU most other ops are the reference's, which are quicker. Call it inside `interpreting`."""
     if jax.default_backend() == "gpu":
         try:
-            mosaic.load()
+            return mosaic.load()
         except Unavailable as error:
             pytest.skip(str(error))
-    return mosaic.with_mosaic_attention(dataclasses.replace(reference.load(), activation_dtype=np.dtype))
+    triton = triton_interpreter.load()
+    layout = {name: getattr(triton, name) for name in ("pack", "matmul", "activation_dtype")}
+    return mosaic.with_mosaic(dataclasses.replace(reference.load(), **layout))
 
 
 def store_accumulator(accumulator, value):
@@ -63,7 +65,11 @@ def sharpened(name):
 
 @contextlib.contextmanager
 def interpreting():
+    """There are few thread blocks, so that each takes several tiles."""
     with (
+        mock.patch("pallas_kernels.attention.mosaic.multiprocessors", return_value=2),
+        mock.patch("pallas_kernels.attention.mosaic_merge.multiprocessors", return_value=2),
+        mock.patch("pallas_kernels.moe.mosaic.multiprocessors", return_value=2),
         mock.patch.object(primitives, "wgmma_accumulator_store", store_accumulator),
         mock.patch.object(plgpu, "wgmma", wgmma),
         sharpened("check_read"),

@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 
-from tests.pallas_kernels.arrays import BF16, F16, F32, assert_close, assert_same_bits, compiled, normal, padded, wide
+from tests.pallas_kernels.arrays import (
+    BF16,
+    F16,
+    F32,
+    activated,
+    assert_close,
+    assert_same_bits,
+    compiled,
+    normal,
+    padded,
+    wide,
+)
 
 
 def stack(kernels, weights, gated=False):
@@ -18,25 +29,24 @@ def stack(kernels, weights, gated=False):
         ("plain", F32, 1, 1, 3, 2),
         ("bias", BF16, 37, 53, 20, 17),
         ("bias", F32, 200, 70, 8, 1),
-        ("gated", BF16, 37, 53, 20, 17),
-        ("gated", F16, 130, 33, 4, 1),
-        ("gated", F32, 200, 70, 8, 7),
+        ("silu", BF16, 37, 53, 20, 17),
+        ("silu", F16, 130, 33, 4, 1),
+        ("silu", F32, 200, 70, 8, 7),
+        ("gelu", F32, 50, 20, 8, 7),
     ],
     ids=str,
 )
 def test_matmul_matches_float64(kernels, kind, dtype, inputs, features, tokens, rows):
-    rng, gated, activation = np.random.default_rng(inputs), kind == "gated", kernels.activation_dtype(dtype)
+    rng, gated, activation = np.random.default_rng(inputs), kind in ("silu", "gelu"), kernels.activation_dtype(dtype)
     weights = normal(rng, (3, features * (1 + gated), inputs), dtype, 2 * inputs**-0.5)
     x, bias = normal(rng, (rows, inputs), activation), normal(rng, (3, features), F32) if kind == "bias" else None
-    matmul = compiled(kernels.matmul, features=features, gated=gated)
+    matmul = compiled(kernels.matmul, features=features, gated=gated, activation=kind if gated else "silu")
 
     for layer in (0, 2):
         out = matmul(padded(x, tokens), stack(kernels, weights, gated), layer, rows, bias=bias)
 
         expected = wide(x) @ wide(weights[layer]).T + (0 if bias is None else bias[layer])
-        if gated:
-            gate, up = np.split(expected, 2, axis=1)
-            expected = gate / (1 + np.exp(-gate)) * up
+        expected = activated(expected, kind) if gated else expected
         assert (out.shape, out.dtype) == ((tokens, features), activation)
         assert_close(np.asarray(out)[:rows], expected, activation)
 

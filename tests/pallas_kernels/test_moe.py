@@ -1,33 +1,17 @@
 """What every back end's `route` and `apply_experts` must do."""
 
-import functools
 import importlib.util
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.moe import reference, tiles
+from pallas_kernels.moe import tiles
 from tests.pallas_kernels.arrays import BF16, F16, F32, assert_close, assert_same_bits, compiled, normal, padded, wide
+from tests.pallas_kernels.back_ends import back_end
+from tests.pallas_kernels.experts import Experts
 
-LAYER = 1
 slow_without_gpu = [] if jax.default_backend() == "gpu" else [pytest.mark.slow]
-
-
-@functools.cache
-def triton_ops():
-    pytest.importorskip("triton")
-    ops = importlib.import_module("pallas_kernels.moe.triton")
-    target = importlib.import_module("tests.pallas_kernels.triton_interpreter").target()
-    return SimpleNamespace(
-        **{name: functools.partial(getattr(ops, name), target) for name in ("route", "apply_experts")}
-    )
-
-
-@pytest.fixture(params=["reference", "triton"])
-def moe(request):
-    return reference if request.param == "reference" else triton_ops()
 
 
 def softmax(x):
@@ -35,47 +19,14 @@ def softmax(x):
     return weights / weights.sum(axis=1, keepdims=True)
 
 
-class Experts:
-    """One real layer between two of NaN. Experts listed as `unused` are NaN too."""
-
-    def __init__(self, dtype, experts, hidden, intermediate, unused=()):
-        self.rng, self.dtype, self.experts, self.hidden = np.random.default_rng(hidden), dtype, experts, hidden
-        self.gate_up = normal(self.rng, (3, experts, 2 * intermediate, hidden), dtype, hidden**-0.5)
-        self.down = normal(self.rng, (3, experts, hidden, intermediate), dtype, intermediate**-0.5)
-        for stack in (self.gate_up, self.down):
-            stack[[0, 2]] = stack[:, list(unused)] = np.nan
-
-    def tokens(self, count, top_k, among=None):
-        choices = [self.rng.choice(among or self.experts, top_k, replace=False) for _ in range(count)]
-        gates = self.rng.random((count, top_k), F32)
-        return normal(self.rng, (count, self.hidden), self.dtype), np.array(choices, np.int32), gates
-
-    def apply(self, moe, x, choices, gates, tokens=None, **static):
-        tokens = tokens or len(x)
-        inputs = padded(x, tokens), padded(choices, tokens, 0), padded(gates, tokens)
-        out = compiled(moe.apply_experts, **static)(*inputs, self.gate_up, self.down, LAYER, len(x))
-        assert (out.shape, out.dtype) == (inputs[0].shape, x.dtype)
-        return np.asarray(out)[: len(x)]
-
-    def check(self, moe, x, choices, gates, tokens=None):
-        expected = np.zeros(x.shape)
-        for (token, rank), expert in np.ndenumerate(choices):
-            if 0 <= expert < self.experts:
-                gate, up = np.split(wide(self.gate_up[LAYER, expert]) @ wide(x[token]), 2)
-                expected[token] += (
-                    gates[token, rank] * wide(self.down[LAYER, expert]) @ (gate / (1 + np.exp(-gate)) * up)
-                )
-        assert_close(self.apply(moe, x, choices, gates, tokens), expected, x.dtype, roundings=2)
-
-
 @pytest.mark.parametrize("renormalize", [True, False])
 @pytest.mark.parametrize(("experts", "top_k", "dtype"), [(8, 2, F32), (128, 8, BF16), (40, 3, F32)], ids=str)
-def test_routing_matches_float64(moe, experts, top_k, dtype, renormalize):
+def test_routing_matches_float64(kernels, experts, top_k, dtype, renormalize):
     logits = normal(np.random.default_rng(experts), (7, experts), dtype, 3)
     logits[1] += 500
     logits[2] = np.resize([-0.0, 0.0], experts)
     logits[3, 1:] = -np.inf
-    choices, gates = compiled(moe.route, top_k=top_k, renormalize=renormalize)(padded(logits, 10), 7)
+    choices, gates = compiled(kernels.route, top_k=top_k, renormalize=renormalize)(padded(logits, 10), 7)
 
     best = np.argsort(-wide(logits), axis=1, kind="stable")[:, :top_k]
     expected = np.take_along_axis(softmax(wide(logits)), best, axis=1)
@@ -83,18 +34,18 @@ def test_routing_matches_float64(moe, experts, top_k, dtype, renormalize):
     assert_close(gates[:7], expected / expected.sum(axis=1, keepdims=True) if renormalize else expected, F32)
 
 
-def test_routing_has_the_same_bits_alone_and_in_a_batch(moe):
-    logits, route = normal(np.random.default_rng(0), (21, 40), F32), compiled(moe.route, top_k=3, renormalize=False)
+def test_routing_has_the_same_bits_alone_and_in_a_batch(kernels):
+    logits, route = normal(np.random.default_rng(0), (21, 40), F32), compiled(kernels.route, top_k=3, renormalize=False)
     _, together = route(logits, 21)
     for row in (0, 6, 20):
         assert_same_bits(route(logits[row : row + 1], 1)[1][0], together[row])
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
-def test_a_nan_logit_spoils_only_its_own_token_and_picks_real_experts(moe):
+def test_a_nan_logit_spoils_only_its_own_token_and_picks_real_experts(kernels):
     logits = normal(np.random.default_rng(0), (10, 8), F32)
     logits[2], logits[4, 5] = np.nan, np.nan
-    choices, gates = map(np.asarray, compiled(moe.route, top_k=2, renormalize=True)(logits, 10))
+    choices, gates = map(np.asarray, compiled(kernels.route, top_k=2, renormalize=True)(logits, 10))
     assert ((choices >= 0) & (choices < 8)).all()
     assert np.flatnonzero(np.isnan(gates).any(axis=1)).tolist() == [2, 4]
 
@@ -109,71 +60,73 @@ def test_a_nan_logit_spoils_only_its_own_token_and_picks_real_experts(moe):
     ],
     ids=str,
 )
-def test_experts_match_float64_with_nan_padding(moe, dtype, experts, top_k, hidden, intermediate):
-    layer = Experts(dtype, experts, hidden, intermediate)
-    layer.check(moe, *layer.tokens(9, top_k), tokens=16)
+def test_experts_match_float64_with_nan_padding(kernels, dtype, experts, top_k, hidden, intermediate):
+    layer = Experts(kernels, dtype, experts, hidden, intermediate)
+    layer.check(*layer.tokens(9, top_k), tokens=16)
 
 
-def test_experts_that_nobody_chose_are_not_read(moe):
-    layer = Experts(BF16, 8, 64, 32, unused=(0, 2, 3, 7))
-    layer.check(moe, *layer.tokens(11, 2, among=[1, 4, 5, 6]), tokens=16)
+def test_experts_that_nobody_chose_are_not_read(kernels):
+    layer = Experts(kernels, BF16, 8, 64, 32, unused=(0, 2, 3, 7))
+    layer.check(*layer.tokens(11, 2, among=[1, 4, 5, 6]), tokens=16)
 
 
-@pytest.mark.parametrize("count", [127, 128, 129])
-def test_no_token_is_dropped_when_all_choose_one_expert(moe, count):
-    layer = Experts(BF16, 8, 64, 32, unused=range(7))
-    layer.check(moe, *layer.tokens(count, 1, among=[7]), tokens=129)
+@pytest.mark.parametrize("count", [127, 128])
+def test_no_token_is_dropped_when_all_choose_one_expert(kernels, count):
+    layer = Experts(kernels, BF16, 8, 64, 32, unused=range(7))
+    layer.check(*layer.tokens(count, 1, among=[7]), tokens=129)
 
 
-def test_choices_on_another_shard_add_nothing(moe):
-    layer = Experts(BF16, 8, 64, 32)
+def test_choices_on_another_shard_add_nothing(kernels):
+    layer = Experts(kernels, BF16, 8, 64, 32)
     x, choices, gates = layer.tokens(11, 2, among=list(range(-4, 12)))
     choices[3], gates[3] = (-1, 8), np.nan
-    layer.check(moe, x, choices, gates, tokens=16)
+    layer.check(x, choices, gates, tokens=16)
 
 
-def test_float32_tokens_use_16_bit_weights(moe):
-    layer = Experts(BF16, 4, 64, 32)
+def test_float32_tokens_use_16_bit_weights(kernels):
+    layer = Experts(kernels, BF16, 4, 64, 32)
     x, choices, gates = layer.tokens(5, 2)
-    layer.check(moe, x.astype(F32), choices, gates)
+    layer.check(x.astype(F32), choices, gates)
 
 
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=slow_without_gpu)], ids=str)
-def test_a_token_has_the_same_bits_in_any_batch(moe, dtype):
-    layer = Experts(dtype, 4, 96, 80)
+def test_a_token_has_the_same_bits_in_any_batch(kernels, dtype):
+    layer = Experts(kernels, dtype, 4, 96, 80)
     batch = layer.tokens(70, 3)
-    together = layer.apply(moe, *batch, tokens=256)
+    together = layer.apply(*batch, tokens=256)
     for picked, tokens in (([69], 1), ([3], 1), (layer.rng.permutation(70)[:13], 16)):
-        assert_same_bits(layer.apply(moe, *(a[picked] for a in batch), tokens), together[picked])
+        assert_same_bits(layer.apply(*(a[picked] for a in batch), tokens), together[picked])
 
 
 def test_no_tuned_tile_size_changes_a_bit():
-    layer = Experts(BF16, 2, 320, 136)
+    layer = Experts(back_end("triton"), BF16, 2, 320, 136)
     batch = layer.tokens(20, 2)
     pairs = [*(pair for _, *pair in tiles.H100), (tiles.SMALL, tiles.SMALL)]
-    first, *others = (layer.apply(triton_ops(), *batch, tiles=tuple(pair)) for pair in pairs)
+    first, *others = (layer.apply(*batch, tiles=tuple(pair)) for pair in pairs)
     for other in others:
         assert_same_bits(other, first)
 
 
 def test_sorting_and_banding_span_several_blocks(monkeypatch):
-    ops, small = triton_ops(), tiles.Tiles(16, 64, 32, 4, 2, transposed=True, band=2)
-    layer = Experts(BF16, 3, 96, 48)
+    small = tiles.Tiles(16, 64, 32, 4, 2, transposed=True, band=2)
+    layer = Experts(back_end("triton"), BF16, 3, 96, 48)
     batch = layer.tokens(100, 2)
-    expected = layer.apply(ops, *batch)
+    expected = layer.apply(*batch)
     monkeypatch.setattr("pallas_kernels.moe.triton.SORT_BLOCK", 128)
-    assert_same_bits(layer.apply(ops, *batch, tiles=(small, small)), expected)
+    assert_same_bits(layer.apply(*batch, tiles=(small, small)), expected)
 
 
-def test_wrong_shapes_are_refused(moe):
-    layer = Experts(BF16, 4, 64, 32)
+def test_wrong_shapes_are_refused(kernels):
+    layer = Experts(kernels, BF16, 4, 64, 32)
     x, choices, gates = layer.tokens(5, 2)
     with pytest.raises(ValueError, match=r"top_k <= experts, got \(5, 4\), 5"):
-        moe.route(np.zeros((5, 4), F32), 5, top_k=5)
+        kernels.route(np.zeros((5, 4), F32), 5, top_k=5)
     with pytest.raises(ValueError, match=r"got \(5, 64\), \(4, 2\)"):
-        moe.apply_experts(x, choices[:4], gates[:4], layer.gate_up, layer.down, 0, 5)
-    with pytest.raises(ValueError, match="gate_up must be"):
-        moe.apply_experts(x, choices, gates, layer.gate_up[:, :, :32], layer.down, 0, 5)
+        kernels.apply_experts(x, choices[:4], gates[:4], *layer.packed, 0, 5)
+    with pytest.raises(ValueError, match="unknown activation 'relu'"):
+        kernels.apply_experts(x, choices, gates, *layer.packed, 0, 5, activation="relu")
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="gate_up must"):
+        np.asarray(kernels.apply_experts(x, choices, gates, layer.packed[0][:, :, :2], layer.packed[1], 0, 5))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "pallas_kernels/native/calls.h"
+#include "pallas_kernels/native/experts.h"
 #include "pallas_kernels/native/pool.h"
 
 using namespace pallas_kernels;
@@ -45,6 +46,25 @@ static void matmul(Type type, int64_t rows, bool gated) {
   report("matmul", out);
 }
 
+static void experts(Type type, int64_t rows, Activation activation) {
+  const int64_t count = 5, top_k = 2, hidden = 37, inner = 21, bytes = type == Type::kFloat32 ? 4 : 2;
+  Floats logits = floats(rows * count), gates(rows * top_k), x = floats(rows * hidden), out(x.size());
+  std::vector<int32_t> choices(gates.size());
+  ISA.route({logits.data(), choices.data(), gates.data(), rows, count, top_k, rows % 2 == 0});
+  const auto gate_up = stored(type, count * 64 * hidden), down = stored(type, count * 64 * inner);
+  Floats bias = floats(count * 2 * inner), sorted(rows * top_k * hidden), middle(rows * top_k * inner);
+  const SortedAssignments assignments(choices.data(), choices.size(), count);
+  const auto first = assignments.products(
+      {sorted.data(), gate_up.data(), type, bias.data(), middle.data(), 0, hidden, inner, true, activation},
+      64 * hidden * bytes);
+  const auto second = assignments.products(
+      {middle.data(), down.data(), type, nullptr, sorted.data(), 0, inner, hidden, false}, 64 * inner * bytes);
+  std::vector<int64_t> ends(first.size());
+  ISA.apply_experts({x.data(), gates.data(), assignments.places.data(), first.data(), second.data(), ends.data(),
+                     sorted.data(), out.data(), int64_t(first.size()), rows, hidden, top_k});
+  report("gates", gates), report("experts", out);
+}
+
 static void attention(Type type, int64_t head_dim, int64_t reach) {
   const int64_t rows = 290, heads = 6, kv_heads = 2, group = 3, pages = 19;
   auto pool = stored(type, pages * kv_heads * 2 * 16 * head_dim);
@@ -62,7 +82,9 @@ static void attention(Type type, int64_t head_dim, int64_t reach) {
   for (int64_t end = rows * group, size = 1; end > 0; end -= size, size = size % kMaxTileQueries + 1) {
     tiles.push_back({table.data(), 0, 0, end > size ? end - size : 0, end});
   }
-  ISA.attention({queries.data(), out.data(), cache, tiles.data(), int64_t(tiles.size()), heads, reach, 0.7f});
+  const Floats sinks = floats(heads);
+  ISA.attention({queries.data(), out.data(), cache, tiles.data(), int64_t(tiles.size()), heads, reach, 0.7f,
+                 head_dim % 16 ? 3.f : 0.f, head_dim % 16 ? sinks.data() : nullptr});
   report("attention", out);
 }
 
@@ -89,6 +111,7 @@ int main() {
   set_thread_count(3);
   for (Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
     for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 17, 203}) matmul(type, rows, false), matmul(type, rows, true);
+    experts(type, 1, Activation::kGelu), experts(type, 30, Activation::kClamped);
     attention(type, 64, 1 << 30), attention(type, 58, 100);
   }
   norm_and_sampling();

@@ -20,7 +20,10 @@ NATIVE = ROOT / "pallas_kernels/native"
 FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-fno-math-errno", "-ffp-contract=off", "-pthread", f"-I{ROOT}"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 DIGEST = [HERE / "digest.cc", NATIVE / "pool.cc"]
-SUITES = [HERE.parent / f"test_{op}.py" for op in ("attention", "matmul", "norm", "rotary", "sampling", "cpu")]
+SUITES = [
+    HERE.parent / f"test_{op}.py"
+    for op in ("attention", "matmul", "moe", "properties", "norm", "rotary", "sampling", "cpu")
+]
 WITH_LIBRARY = """
 import pathlib, sys, pytest
 from pallas_kernels.native import library

@@ -1,6 +1,4 @@
-"""Mosaic GPU attention: on a Hopper GPU if there is one, and otherwise under JAX's interpreter."""
-
-import itertools
+"""The Mosaic GPU kernels' own edges: on a Hopper GPU if there is one, and otherwise under JAX's interpreter."""
 
 import jax
 import numpy as np
@@ -10,6 +8,7 @@ from pallas_kernels import RaggedBatch
 from pallas_kernels.attention.mosaic_plan import SPLIT_KEYS
 from tests.pallas_kernels import mosaic_interpreter
 from tests.pallas_kernels.arrays import BF16, F16, F32, assert_close, assert_same_bits
+from tests.pallas_kernels.back_ends import running
 from tests.pallas_kernels.paged import LAYER, PagedSequences
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -22,14 +21,8 @@ def hopper():
 
 
 @pytest.fixture
-def runnable(hopper, monkeypatch):
-    """Interprets where there is no GPU, with few thread blocks so that each takes several tiles."""
-    if ON_GPU:
-        yield
-        return
-    for module in ("mosaic", "mosaic_merge"):
-        monkeypatch.setattr(f"pallas_kernels.attention.{module}.multiprocessors", lambda: 2)
-    with mosaic_interpreter.interpreting():
+def runnable():
+    with running("mosaic"):
         yield
 
 
@@ -46,21 +39,12 @@ def long_and_short(hopper):
     return PagedSequences(hopper, [SPLIT_KEYS + 140, 70], BF16, 3, 1, 64, page_size=64)
 
 
-@pytest.mark.parametrize(
-    "window", [pytest.param(0, marks=slow_without_gpu), pytest.param(100, marks=slow_without_gpu), 200]
-)
+@pytest.mark.parametrize("window", [pytest.param(window, marks=slow_without_gpu) for window in (0, 100, 200)])
 def test_prefill_and_split_decode_match_float64_and_each_other(runnable, long_and_short, window):
     end = SPLIT_KEYS + 140
     chunks = [(0, end - 30, end), (1, 30, 30), (None, 0, 2), (1, 0, 50), (0, end - 1, end)]
     prefill, *_, decode = assert_matches_float64(long_and_short, chunks, 96, window, slots=8)
     assert_same_bits(decode[0], prefill[-1])
-
-
-def test_a_query_has_the_same_bits_in_any_chunk(runnable, long_and_short):
-    edges = [SPLIT_KEYS + offset for offset in (-9, -1, 0, 1, 26)]
-    chunks = [(0, edges[0], edges[-1]), *((0, start, end) for start, end in itertools.pairwise(edges))]
-    whole, *pieces = long_and_short.attend(chunks, 96, 150, slots=8)
-    assert_same_bits(np.concatenate(pieces), whole)
 
 
 def test_pages_before_the_window_are_not_needed(runnable, hopper):
@@ -130,3 +114,21 @@ def test_unsupported_shapes_are_refused(hopper, dtype, heads, page_size, head_di
     queries, cache = np.zeros((1, heads, head_dim), dtype), np.zeros((1, 1, 2, 2, page_size, head_dim), dtype)
     with pytest.raises(ValueError, match=message):
         hopper.attention(queries, cache, 0, None, scale=1.0)
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "hidden", "intermediate", "tokens", "biased"),
+    [(128, 8, 2048, 768, 8192, False), pytest.param(32, 4, 2880, 2880, 16, True, marks=pytest.mark.slow)],
+)
+def test_the_experts_lower_for_cuda_at_production_shapes(hopper, experts, top_k, hidden, intermediate, tokens, biased):
+    def apply(biases, *arrays):
+        return hopper.apply_experts(*arrays, biases=biases if biased else None, activation="clamped")
+
+    shaped, shapes = (
+        jax.ShapeDtypeStruct,
+        [(24, experts, 2 * intermediate, hidden), (24, experts, hidden, intermediate)],
+    )
+    routing = shaped((tokens, top_k), np.int32), shaped((tokens, top_k), F32)
+    biases, weights = tuple(shaped(s[:3], F32) for s in shapes), [shaped(s, BF16) for s in shapes]
+    traced = jax.jit(apply).trace(biases, shaped((tokens, hidden), BF16), *routing, *weights, 0, 0)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 2

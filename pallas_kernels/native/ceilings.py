@@ -1,4 +1,4 @@
-"""This machine's ceilings on the kernels' threads: `python -m benchmarks.roofline`."""
+"""This CPU's ceilings, measured on the kernels' threads by the loops in ceilings.h."""
 
 import functools
 import time
@@ -36,9 +36,3 @@ def multiply_add_peak(passes: int = 250) -> float:
     count = 12_000_000  # of 16 lanes, on each thread
     seconds = _best_time(lambda isa: library().pallas_multiply_in_registers(isa, count), passes)
     return 32 * count * thread_count() / seconds
-
-
-if __name__ == "__main__":
-    print(f"{instruction_sets()[-1]}, {thread_count()} threads")
-    print(f"read bandwidth  {read_bandwidth() / 1e9:6.1f} GB/s")
-    print(f"float32 peak    {multiply_add_peak() / 1e9:6.1f} GFLOP/s")

@@ -1,0 +1,1 @@
+"""The gates that a matmul or an expert can fuse."""

@@ -1,0 +1,89 @@
+// Mixture-of-experts dispatch.
+//
+// Layout: an expert's matrices are packed as matmul/cpu.h says. Tokens are copied into runs, one per expert.
+// Grid: the tasks of every chosen expert's matmul, in one list, so that threads meet only between the two products.
+// Order: a row sums as in any matmul, and a token's results are added in the order of its choices.
+#pragma once
+
+#include "pallas_kernels/matmul/cpu.h"
+
+namespace pallas_kernels {
+namespace {
+
+INLINE float exp_of(float x) {
+  float lanes[kLanes];
+  store(lanes, exp(splat(x)));
+  return lanes[0];
+}
+
+void route_token(const RouteCall& call, int64_t row) {
+  const float* logits = call.logits + row * call.experts;
+  int32_t* choices = call.choices + row * call.top_k;
+  float* gates = call.gates + row * call.top_k;
+  for (int64_t expert = 0; expert < call.experts; ++expert) {  // an insertion sort that keeps the best few
+    int64_t place = lesser(expert, call.top_k);
+    for (; place > 0 && logits[expert] > logits[choices[place - 1]]; --place) {
+      if (place < call.top_k) choices[place] = choices[place - 1];
+    }
+    if (place < call.top_k) choices[place] = expert;
+  }
+  const float peak = logits[choices[0]];
+  Vec all = splat(0);
+  for (int64_t i = 0; i < call.experts; i += kLanes) {
+    all = all + exp(min(splat(0), load_first(logits + i, call.experts - i, -kInfinity) - splat(peak)));
+  }
+  float chosen = 0 * sum_of(all);  // any NaN logit reaches the gates
+  for (int64_t k = 0; k < call.top_k; ++k) chosen += gates[k] = exp_of(lesser(0.f, logits[choices[k]] - peak));
+  const float mass = call.renormalize ? chosen : sum_of(all);
+  for (int64_t k = 0; k < call.top_k; ++k) gates[k] /= mass;
+}
+
+void route(const RouteCall& call) {
+  parallel_for(ceil_div(call.rows, kLanes), [&](int64_t task) {
+    for (int64_t row = task * kLanes; row < lesser(call.rows, (task + 1) * kLanes); ++row) route_token(call, row);
+  });
+}
+
+// `ends` has room for one number per product.
+void grouped_matmul(const MatmulCall* products, int64_t count, int64_t* ends) {
+  for (int64_t i = 0, total = 0; i < count; ++i) ends[i] = total += matmul_tasks(products[i]);
+  parallel_for(count ? ends[count - 1] : 0, [&](int64_t task) {
+    int64_t low = 0;
+    for (int64_t high = count - 1; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      task < ends[middle] ? high = middle : low = middle + 1;
+    }
+    const int64_t first = low ? ends[low - 1] : 0;
+    matmul_task(products[low], task - first, ends[low] - first);
+  });
+}
+
+void apply_experts(const ExpertsCall& call) {
+  const int64_t hidden = call.hidden, task_rows = ceil_div(16384, hidden * call.top_k);
+  const auto for_each_token = [&](auto body) {
+    parallel_for(ceil_div(call.rows, task_rows), [&](int64_t task) {
+      for (int64_t row = task * task_rows; row < lesser(call.rows, (task + 1) * task_rows); ++row) body(row);
+    });
+  };
+  for_each_token([&](int64_t row) {
+    for (int64_t i = row * call.top_k; i < (row + 1) * call.top_k; ++i) {
+      if (call.places[i] >= 0) memcpy(call.sorted + call.places[i] * hidden, call.x + row * hidden, hidden * 4);
+    }
+  });
+  grouped_matmul(call.first, call.chosen, call.task_ends);
+  grouped_matmul(call.second, call.chosen, call.task_ends);
+  for_each_token([&](int64_t row) {
+    for (int64_t column = 0; column < hidden; column += kLanes) {
+      Vec total = splat(0);
+      for (int64_t i = row * call.top_k; i < (row + 1) * call.top_k; ++i) {
+        if (call.places[i] < 0) continue;
+        const Vec result = load_first(call.sorted + call.places[i] * hidden + column, hidden - column);
+        total = multiply_add(splat(call.gates[i]), result, total);
+      }
+      store_first(call.out + row * hidden + column, total, hidden - column);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace pallas_kernels

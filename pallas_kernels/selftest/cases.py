@@ -1,0 +1,203 @@
+"""A call of every op, on seeded inputs that any back end can be given."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels import Kernels, RaggedBatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """A model's shape, and the steps to try on it."""
+
+    dtype: np.dtype  # of the weights and the cache
+    page_size: int
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    experts: int = 0
+    top_k: int = 1
+    expert_mlp: int = 0
+    activation: str = "silu"
+    window: int = 0
+    soft_cap: float = 0.0
+    sinks: bool = False
+    biases: bool = False
+    head_norms: bool = False
+    rows: tuple[int, ...]  # a case of each op for each of these
+    batches: tuple[tuple[tuple[int, int], ...], ...]  # for attention: each sequence's new tokens and its length
+    footprint: int = 0  # weights and cache are stacked up to this many bytes, to outgrow the device's caches
+
+
+class Call(NamedTuple):
+    """`function(layer, state, *arguments)` returns its results and the state, which it may change in place."""
+
+    function: Callable[..., tuple[Any, Any]]
+    arguments: tuple[Any, ...]
+    layers: int = 1
+    state: Any = ()
+
+
+class Case(NamedTuple):
+    op: str
+    shape: str
+    operations: float  # in products, counting a multiply-add as two
+    bytes: float  # the fewest that it can move
+    prepare: Callable[[Kernels], Call]
+
+
+def cases(sizes: Sizes, activations: np.dtype) -> Iterator[Case]:
+    for make in (_matmul, _norm, _rotary, *[_route, _experts] * bool(sizes.experts), _sample):
+        yield from (make(sizes, activations, rows) for rows in sizes.rows)
+    yield from (_attention(sizes, activations, batch) for batch in sizes.batches)
+
+
+def _normal(shape: tuple[int, ...], dtype: Any, seed: int, scale: float = 1.0) -> np.ndarray:
+    """A long array repeats a prime number of values, which is quick and keeps its rows distinct."""
+    values = np.random.default_rng(seed).standard_normal(min(int(np.prod(shape)), 1_000_003), np.float32)
+    return np.resize((values * scale).astype(dtype), shape)
+
+
+def _stack(one: Any, layers: int) -> Array:
+    return jnp.broadcast_to(jnp.asarray(one), (layers, *one.shape))
+
+
+def _layers(sizes: Sizes, size: float) -> int:
+    return min(max(int(sizes.footprint / size), 1), 16)
+
+
+def _matmul(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
+    entries = 2 * sizes.mlp * sizes.hidden
+    size = entries * sizes.dtype.itemsize
+
+    def prepare(kernels: Kernels) -> Call:
+        def function(layer: Array, state: Any, x: Array, weights: Array) -> Any:
+            settings = {"features": sizes.mlp, "gated": True, "activation": sizes.activation}
+            return kernels.matmul(x, weights, layer, rows, **settings), state
+
+        weight = kernels.pack(_normal((2 * sizes.mlp, sizes.hidden), sizes.dtype, 0, sizes.hidden**-0.5), gated=True)
+        layers = _layers(sizes, size)
+        return Call(function, (_normal((rows, sizes.hidden), dtype, 1), _stack(weight, layers)), layers)
+
+    return Case("matmul", f"{rows} x {sizes.hidden} -> {sizes.mlp}, gated", 2 * rows * entries, size, prepare)
+
+
+def _norm(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
+    def prepare(kernels: Kernels) -> Call:
+        x, residual = (_normal((rows, sizes.hidden), dtype, seed) for seed in (0, 1))
+        weights = _normal((1, sizes.hidden), np.float32, 2)
+        return Call(lambda at, state, *a: (kernels.rms_norm(*a, at, rows, eps=1e-5), state), (x, residual, weights))
+
+    return Case("norm", f"{rows} x {sizes.hidden}", 0, 4 * rows * sizes.hidden * dtype.itemsize, prepare)
+
+
+def _empty_cache(sizes: Sizes, layers: int, pages: int) -> Array:
+    return jnp.full((layers, pages, sizes.kv_heads, 2, sizes.page_size, sizes.head_dim), jnp.nan, sizes.dtype)
+
+
+def _rotary(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
+    """Its writes to the cache are checked by attention, which reads them."""
+    width = (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim
+
+    def prepare(kernels: Kernels) -> Call:
+        def function(layer: Array, cache: Array, qkv: Array, rotation: Array, places: Array, norms: Any) -> Any:
+            return kernels.rotate_and_store(qkv, rotation, cache, layer, places, rows, head_norms=norms)
+
+        qkv, rotation = _normal((rows, width), dtype, 0), _normal((rows, sizes.head_dim), np.float32, 1)
+        norms = _normal((1, 2, sizes.head_dim), np.float32, 2) if sizes.head_norms else None
+        cache = _empty_cache(sizes, 1, -(-rows // sizes.page_size))
+        return Call(function, (qkv, rotation, np.arange(rows, dtype=np.int32), norms), state=cache)
+
+    return Case("rotary", f"{rows} x {width}", 0, 2 * rows * width * dtype.itemsize, prepare)
+
+
+def _route(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
+    def prepare(kernels: Kernels) -> Call:
+        logits = _normal((rows, sizes.experts), np.float32, 0)
+        return Call(lambda _, state, x: (kernels.route(x, rows, top_k=sizes.top_k), state), (logits,))
+
+    return Case("route", f"{rows} x top {sizes.top_k} of {sizes.experts}", 0, 4 * rows * sizes.experts, prepare)
+
+
+def _experts(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
+    hidden, inner, count = sizes.hidden, sizes.expert_mlp, sizes.experts
+    choices = np.argsort(_normal((rows, count), np.float32, 0))[:, : sizes.top_k].astype(np.int32)
+    each = 3 * hidden * inner * sizes.dtype.itemsize
+
+    def prepare(kernels: Kernels) -> Call:
+        def function(layer: Array, state: Any, biases: Any, *arrays: Array) -> Any:
+            return kernels.apply_experts(*arrays, layer, rows, biases=biases, activation=sizes.activation), state
+
+        def stack(outputs: int, inputs: int, gated: bool) -> Array:
+            few = [_normal((outputs, inputs), sizes.dtype, seed, inputs**-0.5) for seed in range(3)]
+            packed = jnp.asarray(np.stack([kernels.pack(weight, gated=gated) for weight in few]))
+            return _stack(packed[np.arange(count) % 3], layers)
+
+        layers = min(_layers(sizes, each * len(np.unique(choices))), _layers(sizes, each * count / 8))
+        biases = tuple(_stack(_normal((count, size), np.float32, 3), layers) for size in (2 * inner, hidden))
+        tokens = _normal((rows, hidden), dtype, 4), choices, _normal(choices.shape, np.float32, 5)
+        weights = stack(2 * inner, hidden, True), stack(hidden, inner, False)
+        return Call(function, (biases if sizes.biases else None, *tokens, *weights), layers)
+
+    shape = f"{rows} x {hidden} -> {inner}, top {sizes.top_k} of {count}"
+    return Case("experts", shape, 6 * choices.size * hidden * inner, each * len(np.unique(choices)), prepare)
+
+
+def _sample(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
+    rows = min(rows, 64)
+
+    def prepare(kernels: Kernels) -> Call:
+        def function(_: Array, state: Any, logits: Array, *settings: Array) -> Any:
+            return (kernels.sample(logits, rows, *settings)[0], kernels.logsumexp(logits, rows)), state
+
+        choices = (([0, 1, 0.7], "f4"), ([0, 20], "i4"), ([1, 1, 1, 1, 0.9], "f4"), ([0], "f4"))
+        settings = [np.resize(np.array(values, kind), rows) for values, kind in choices]
+        keys = np.arange(2 * rows, dtype=np.uint32).reshape(rows, 2)
+        return Call(function, (_normal((rows, sizes.vocabulary), np.float32, 0, 4), *settings, keys))
+
+    return Case("sampling", f"{rows} x {sizes.vocabulary}", 0, 4 * rows * sizes.vocabulary, prepare)
+
+
+def _attention(sizes: Sizes, dtype: np.dtype, sequences: tuple[tuple[int, int], ...]) -> Case:
+    counts, lengths = np.array(sequences, np.int32).T
+    tokens, page, dim = int(counts.sum()), sizes.page_size, sizes.head_dim
+    held = np.arange(0, lengths.max(), page) < lengths[:, None]
+    table = np.zeros(held.shape, np.int32)
+    table[held] = np.random.default_rng(0).permutation(held.sum())
+    batch = RaggedBatch(*map(jnp.asarray, (np.cumsum([0, *counts], dtype=np.int32), lengths, table)))
+    places = np.concatenate(
+        [(row[:, None] * page + np.arange(page)).ravel()[:n] for row, n in zip(table, lengths, strict=True)]
+    )
+    size = len(places) * 2 * sizes.kv_heads * dim * sizes.dtype.itemsize
+
+    def prepare(kernels: Kernels) -> Call:
+        @jax.jit
+        def fill(qkv: Array, rotation: Array, places: Array) -> Array:
+            cache = _empty_cache(sizes, 1, int(held.sum()))
+            return _stack(kernels.rotate_and_store(qkv, rotation, cache, 0, places, len(places))[1][0], layers)
+
+        def function(layer: Array, state: Any, queries: Array, cache: Array, plan: Any, sinks: Any) -> Any:
+            settings = {"window": sizes.window, "soft_cap": sizes.soft_cap, "sinks": sinks}
+            return kernels.attention(queries, cache, layer, plan, scale=dim**-0.5, **settings), state
+
+        layers, quarter_turn = _layers(sizes, size), np.repeat(np.array([0, 1], "f4"), dim // 2)  # which rounds nothing
+        qkv = _normal((len(places), (1 + 2 * sizes.kv_heads) * dim), sizes.dtype, 0).astype(dtype)
+        cache = fill(qkv, np.tile(quarter_turn, (len(places), 1)), places.astype(np.int32))
+        planner = functools.partial(kernels.plan_attention, tokens=tokens, heads=sizes.heads, cache_shape=cache.shape)
+        sinks = _stack(_normal((sizes.heads,), np.float32, 1, 3), layers) if sizes.sinks else None
+        queries = _normal((tokens, sizes.heads, dim), dtype, 2, 2)
+        return Call(function, (queries, cache, jax.jit(planner)(batch), sinks), layers)
+
+    pairs = sum(count * length - count * (count - 1) // 2 for count, length in sequences)
+    shape = f"{tokens} queries, {len(lengths)} x {lengths.max()} keys, {sizes.heads}/{sizes.kv_heads} heads of {dim}"
+    return Case("attention", shape, 4 * pairs * sizes.heads * dim, size, prepare)
