@@ -12,6 +12,8 @@ RULES: Mapping[str, str | None] = MappingProxyType(
         "heads": "tensor",
         "kv_heads": "tensor",
         "mlp": "tensor",
+        "experts": None,
+        "choices": None,  # the router's outputs, one per expert
         "vocabulary": "tensor",
         "pages": None,
     }

@@ -31,6 +31,29 @@ _SHARED = {
     "eos_token_id": EOS_TOKEN_ID,
 }
 _LLAMA = _SHARED | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 72}
+_GRANITE = _SHARED | {
+    "embedding_multiplier": 1.5,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.25,
+}
+_GPT_OSS = (_SHARED | _EXPERTS) | {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "head_dim": 64,
+    "intermediate_size": 64,
+    "attention_bias": True,
+    "sliding_window": 24,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "truncate": False, "original_max_position_embeddings": 128},
+}
+_GEMMA = {key: value for key, value in _SHARED.items() if key != "hidden_act"} | {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "head_dim": 32,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 24,
+    "tie_word_embeddings": True,
+}
 
 # Each family's config.json, by name.
 FAMILIES = {
@@ -85,6 +108,38 @@ FAMILIES = {
         "sliding_window": None,
         "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
     },
+    "mixtral": _SHARED | _EXPERTS | {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"},
+    "qwen3-moe": _SHARED
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "head_dim": 64,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": False,
+    },
+    "granite": _GRANITE | {"architectures": ["GraniteForCausalLM"], "model_type": "granite"},
+    "granite-moe": _GRANITE | _EXPERTS | {"architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe"},
+    "gpt-oss": _GPT_OSS,
+    "gpt-oss-mxfp4": _GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
+    "gemma2": _GEMMA
+    | {
+        "architectures": ["Gemma2ForCausalLM"],
+        "model_type": "gemma2",
+        "attn_logit_softcapping": 3.0,
+        "final_logit_softcapping": 12.0,
+    },
+    "gemma3": _GEMMA
+    | {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "sliding_window_pattern": 2,
+        "rope_theta": 200000.0,
+        "rope_local_base_freq": 500.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
 }
 
 
@@ -95,7 +150,7 @@ def weights(name):
     hidden, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
     head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-    tensors = {}
+    tensors, gemma = {}, family.startswith("gemma")
 
     def draw(key, shape, scale, mean=0.0):
         values = (np.round(random.normal(mean, scale, shape) * 4096) / 4096).astype(np.float32)
@@ -107,7 +162,36 @@ def weights(name):
             draw(f"{key}.bias", outputs, 0.2)
 
     def norm(key, size, mean=1.0):
-        draw(f"{key}.weight", size, 0.2, mean)
+        draw(f"{key}.weight", size, 0.2, mean - gemma)
+
+    def experts(layer):
+        count, inner = config.get("num_experts") or config["num_local_experts"], config.get("moe_intermediate_size")
+        block = f"{layer}.{'mlp' if family in ('qwen3_moe', 'gpt_oss') else 'block_sparse_moe'}"
+        router = {"granitemoe": "router.layer", "gpt_oss": "router"}.get(family, "gate")
+        linear(f"{block}.{router}", count, hidden, 1.5, bias=family == "gpt_oss")
+        inner = inner or config["intermediate_size"]
+        if family == "granitemoe":
+            draw(f"{block}.input_linear.weight", (count, 2 * inner, hidden), hidden**-0.5)
+            draw(f"{block}.output_linear.weight", (count, hidden, inner), 2 * inner**-0.5)
+        elif family == "gpt_oss":  # the first matrix is large enough for the clamp to matter
+            for key, outputs, inputs, gain in (
+                ("gate_up_proj", 2 * inner, hidden, 4),
+                ("down_proj", hidden, inner, 0.1),
+            ):
+                key = f"{block}.experts.{key}"
+                draw(f"{key}_bias", (count, outputs), 0.3)
+                if "quantization_config" in config:
+                    groups, exponent = (count, outputs, inputs // 32), 127 + round(np.log2(gain / inputs**0.5 / 3))
+                    tensors[f"{key}_blocks"] = random.randint(0, 256, (*groups, 16)).astype(np.uint8)
+                    tensors[f"{key}_scales"] = (exponent + random.randint(-1, 2, groups)).astype(np.uint8)
+                else:
+                    draw(key, (count, inputs, outputs), gain / inputs**0.5)
+        else:
+            gate, up, down = ("w1", "w3", "w2") if family == "mixtral" else ("gate_proj", "up_proj", "down_proj")
+            for expert in range(count):
+                linear(f"{block}.experts.{expert}.{gate}", inner, hidden)
+                linear(f"{block}.experts.{expert}.{up}", inner, hidden)
+                linear(f"{block}.experts.{expert}.{down}", hidden, inner, 2)
 
     linear("model.embed_tokens", VOCAB_SIZE, hidden, 2.5)  # as a head, it spreads logits by about 2.5
     all_biases = config.get("attention_bias", False)
@@ -120,16 +204,25 @@ def weights(name):
         linear(f"{layer}.self_attn.k_proj", keys, hidden, 1.4, qkv_bias)
         linear(f"{layer}.self_attn.v_proj", keys, hidden, 1.0, qkv_bias)
         linear(f"{layer}.self_attn.o_proj", hidden, queries, 0.7, all_biases)
-        if family == "qwen3":
+        if family in ("qwen3", "qwen3_moe", "gemma3_text"):
             norm(f"{layer}.self_attn.q_norm", head_dim, 1.25)
             norm(f"{layer}.self_attn.k_norm", head_dim, 1.25)
         norm(f"{layer}.post_attention_layernorm", hidden)
+        if gemma:
+            norm(f"{layer}.pre_feedforward_layernorm", hidden)
+            norm(f"{layer}.post_feedforward_layernorm", hidden)
+        if family == "gpt_oss":
+            draw(f"{layer}.self_attn.sinks", config["num_attention_heads"], 2.0, 3.0)
+        if "num_experts_per_tok" in config:
+            experts(layer)
+            continue
         linear(f"{layer}.mlp.gate_proj", inner, hidden)
         linear(f"{layer}.mlp.up_proj", inner, hidden)
         linear(f"{layer}.mlp.down_proj", hidden, inner, 1.5)
     norm("model.norm", hidden)
     if config["tie_word_embeddings"]:
-        tensors["model.norm.weight"][::2] *= -1  # or the head would favour repeating its input
+        every_other = tensors["model.norm.weight"][::2]  # is negated, or the head would favour repeating its input
+        every_other[:] = -2 - np.round(every_other * 64) / 64 if gemma else -every_other
     else:
         linear("lm_head", VOCAB_SIZE, hidden, 2.5)
     return tensors
@@ -143,7 +236,7 @@ def write_checkpoint(name, folder, *, dtype="float32", shards=1) -> Path:
     folder = Path(folder)
     shutil.copytree(TOKENIZER, folder, dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(FAMILIES[name] | {"torch_dtype": dtype}, indent=1))
-    tensors = {key: value.astype(dtype) for key, value in weights(name).items()}
+    tensors = {key: value if value.dtype == np.uint8 else value.astype(dtype) for key, value in weights(name).items()}
     if shards == 1:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return folder

@@ -9,11 +9,12 @@ import typer
 import jaxserve
 from jaxserve.cli import terminal
 from jaxserve.cli.bench import bench
+from jaxserve.cli.selftest import selftest
 from jaxserve.cli.serve import serve
 from jaxserve.cli.talk import chat, generate
 from jaxserve.protocol import JaxserveError
 
-COMMANDS = (serve, generate, chat, bench)
+COMMANDS = (serve, generate, chat, bench, selftest)
 
 app = typer.Typer(
     add_completion=False,

@@ -30,6 +30,8 @@ it as a user's message. | sampling; engine and process, or connection |
 | `jaxserve chat MODEL [--system TEXT]` | Talks with a model. | sampling; engine and process, or connection |
 | `jaxserve bench [--json]` | Measures a running server. `--server` can also be an OpenAI-style URL. | connection, \
 workload |
+| `jaxserve selftest [--kernels NAME] [--dtype TYPE] [--json]` | Compares every kernel with the reference on this \
+device, and times it. Fails if one does. | |
 
 MODEL is a hub id or a folder. With `--server HOST:PORT`, `generate` and `chat` take no MODEL.
 

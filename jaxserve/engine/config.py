@@ -61,7 +61,10 @@ class EngineConfig:
     mesh: Any = setting(None, str, "Device mesh, such as `tensor=4`. In Python, also a `jax.sharding.Mesh`.")
     tensor_parallel_size: int | None = setting(None, int, "Short for `--mesh tensor=N`.")
     kernels: str = setting(
-        "auto", str, "Kernel back end. `auto` picks by device.", choices=("auto", "cpu", "triton", "reference")
+        "auto",
+        str,
+        "Kernel back end. `auto` picks by device.",
+        choices=("auto", "cpu", "triton", "mosaic", "tpu", "reference"),
     )
     determinism: str = setting(
         "exact", str, "`fast` gives up same request, same tokens for the fastest kernels.", choices=("exact", "fast")

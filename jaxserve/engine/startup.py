@@ -23,13 +23,14 @@ from jaxserve.models.checkpoint import WEIGHT_FILES, Checkpoint
 from jaxserve.models.config import ModelConfig, read_json
 from jaxserve.models.decoder import CausalLM
 from jaxserve.protocol import ConfigError, ModelInfo
-from jaxserve.runner import devices, memory
+from jaxserve.runner import devices, kernels, memory
 from jaxserve.runner.programs import LoadedModel, Programs
 from jaxserve.runner.runner import Runner
 from jaxserve.runner.shapes import Shapes
 from jaxserve.runner.versions import default_settings
 from jaxserve.scheduler import PagePool, Scheduler
 from jaxserve.text import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from pallas_kernels import Kernels
 
 logger = logging.getLogger("jaxserve")
 
@@ -50,14 +51,15 @@ def start(config: EngineConfig) -> Parts:
     began, dummy = time.monotonic(), config.load_format == "dummy"
     spec = config.mesh if config.tensor_parallel_size is None else f"tensor={config.tensor_parallel_size}"
     mesh = devices.open_mesh(spec, config.gpu_memory_utilization)
-    kernels = devices.choose_kernels(config.kernels, mesh, exact=config.determinism == "exact")
+    exact = config.determinism == "exact"
+    chosen = kernels.choose(config.kernels, mesh, exact)
     folder = hub.fetch(config.model, config.revision, ["config.json", "generation_config.json", *TOKENIZER_FILES])
     settings = read_json(folder / "config.json")
     model_config, dtype = families.configure(settings), _dtype(config.dtype, settings)
     tokenizer = load_tokenizer(folder, chat_template=config.chat_template, required=not dummy)
     eos_token_ids = _eos_token_ids(folder, settings, tokenizer, model_config.vocab_size)
     device = mesh.devices.flat[0]
-    shapes = _shapes(config, model_config, kernels.page_size, eos_token_ids, on_cpu=device.platform == "cpu")
+    shapes = _shapes(config, model_config, chosen.page_size, eos_token_ids, on_cpu=device.platform == "cpu")
 
     recipes, assemble = split_model(CausalLM(model_config, mesh, shapes.max_model_len))
     needed, free = loading.bytes_per_device(recipes, dtype), devices.free_bytes(mesh, config.gpu_memory_utilization)
@@ -71,16 +73,25 @@ def start(config: EngineConfig) -> Parts:
     if checkpoint:
         loading.check_checkpoint(recipes, checkpoint)
 
+    def check(ops: Kernels) -> str:
+        logger.info("Comparing the %s kernels with the reference", ops.name)
+        return kernels.first_failure(ops, model_config, mesh, dtype, shapes.page_size)
+
+    def build(ops: Kernels) -> tuple[LoadedModel, Runner]:
+        model = LoadedModel(
+            assemble, loading.load_weights(recipes, checkpoint, mesh, ops, dtype), mesh, ops, dtype, exact
+        )
+        programs = Programs(model, _with_pool(shapes, model, config))
+        logger.info("Compiling for the %s kernels (%s)", ops.name, ops.numerics)
+        return model, Runner(programs)
+
     logger.info("Loading %s as %s on %s, mesh %s", config.model, dtype, device.device_kind, sharding.describe(mesh))
     with ThreadPoolExecutor(1) as pool:
         weights_identity = pool.submit(checkpoint.identity if checkpoint else lambda: "dummy")
-        weights = loading.load_weights(recipes, checkpoint, mesh, kernels, dtype)
-        model = LoadedModel(assemble, weights, mesh, kernels, dtype, exact=config.determinism == "exact")
-        shapes = _with_pool(shapes, model, config)
-        logger.info("Compiling for the %s kernels (%s)", kernels.name, kernels.numerics)
-        runner = Runner(Programs(model, shapes))
+        model, runner = kernels.with_fallback(chosen, exact, check, build)
+    ops, shapes = model.kernels, runner.shapes
 
-    arithmetic = [NUMERICS_VERSION, jaxlib.__version__, kernels.name, kernels.numerics, devices.device_identity(device)]
+    arithmetic = [NUMERICS_VERSION, jaxlib.__version__, ops.name, ops.numerics, devices.device_identity(device)]
     layout = [str(dtype), sharding.describe(mesh), shapes.page_size, shapes.max_model_len, config.determinism]
     content = [weights_identity.result(), tokenizer.identity, asdict(model_config), eos_token_ids]
     info = ModelInfo(
@@ -90,7 +101,7 @@ def start(config: EngineConfig) -> Parts:
         vocab_size=shapes.vocab_size,
         eos_token_ids=eos_token_ids,
         dtype=str(dtype),
-        kernels=kernels.name,
+        kernels=ops.name,
         determinism=config.determinism,
         mesh=sharding.describe(mesh),
         device=device.device_kind,
@@ -99,7 +110,7 @@ def start(config: EngineConfig) -> Parts:
         max_num_seqs=shapes.max_sequences,
         prefix_caching=config.enable_prefix_caching,
     )
-    windows = [segment.spec.window for segment in assemble(weights).segments]
+    windows = [segment.spec.window for segment in assemble(model.weights).segments]
     scheduler = Scheduler(
         PagePool(shapes.num_pages, shapes.page_size, caching=config.enable_prefix_caching),
         max_sequences=shapes.max_sequences,

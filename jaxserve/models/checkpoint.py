@@ -15,36 +15,42 @@ from jaxserve.protocol import ConfigError
 
 INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX)
-FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed_tokens|layers|norm)")  # beside a vision tower
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files = _weight_files(folder)
-        self._tensors: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        self._tensors: dict[str, tuple[Path, str, tuple[int, ...], str]] = {}
         for path in self.files:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (not a dict)
                     part = file.get_slice(name)
-                    self._tensors[name] = (path, tuple(part.get_shape()), part.get_dtype())
+                    self._tensors[TEXT_MODEL.sub("model.", name)] = (
+                        path,
+                        name,
+                        tuple(part.get_shape()),
+                        part.get_dtype(),
+                    )
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def check(self, name: str, shape: tuple[int, ...], types: tuple[str, ...]) -> None:
         if name not in self._tensors:
             raise ConfigError(f"the weights in {self.folder} lack {name}, which config.json calls for")
-        path, found, dtype = self._tensors[name]
+        path, _, found, dtype = self._tensors[name]
         if found != shape:
             raise ConfigError(f"{name} in {path} has shape {list(found)}, but config.json calls for {list(shape)}")
-        if dtype not in FLOAT_TYPES:
-            raise ConfigError(f"{name} in {path} has type {dtype}; only {', '.join(FLOAT_TYPES)} can be loaded")
+        if dtype not in types:
+            raise ConfigError(f"{name} in {path} has type {dtype}; only {', '.join(types)} can be loaded")
 
     def names(self) -> list[str]:
         return list(self._tensors)
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         # The file is opened anew each time, so that its mapped pages never add up in resident memory.
-        with _open(self._tensors[name][0]) as file:
-            return file.get_slice(name)[index]
+        path, stored_name, *_ = self._tensors[name]
+        with _open(path) as file:
+            return file.get_slice(stored_name)[index]
 
     def identity(self) -> str:
         """A hash of the files' content."""

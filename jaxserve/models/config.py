@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxserve.models.storage import Stored
 from jaxserve.protocol import ConfigError
 
 REQUIRED: Any = object()
 MAX_SIZE = 2**24  # of any one dimension; far above real models, and low enough to refuse before allocating
-MAX_LAYERS = 4096
+MAX_LAYERS = MAX_EXPERTS = 4096
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -58,6 +59,13 @@ class Fields:
     def section(self, name: str) -> "Fields":
         return Fields(self.get(name, {}, lambda v: isinstance(v, dict), "an object"), f"{self.prefix}{name}.")
 
+    def with_defaults(self, **defaults: Any) -> "Fields":
+        """A family's values for the keys that are absent."""
+        return Fields({**defaults, **self.values}, self.prefix)
+
+    def with_values(self, **values: Any) -> "Fields":
+        return Fields({**self.values, **values}, self.prefix)
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -66,11 +74,28 @@ class Rotary:
     max_positions: int = 0
 
 
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    top_k: int
+    router: str  # the name of its tensors, less `.weight` or `.bias`
+    weights: tuple[Stored, ...]  # gate, up and down
+    biases: tuple[Stored, ...] = ()  # the same three. With them the router has a bias too.
+    renormalize: bool = True
+
+    @classmethod
+    def read(cls, fields: Fields, router: str, weights: tuple[Stored, ...]) -> "ExpertsConfig":
+        count = fields.size(
+            "num_experts" if fields.values.get("num_experts") else "num_local_experts", high=MAX_EXPERTS
+        )
+        return cls(count, fields.size("num_experts_per_tok", high=count), router, weights)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # of one expert, if there are any
     heads: int
     kv_heads: int
     head_dim: int
@@ -81,6 +106,17 @@ class ModelConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     head_norms: bool = False
+    sinks: bool = False
+    soft_cap: float = 0.0  # of attention's scores; 0 is none
+    attention_scale: float | None = None  # by default, one over the square root of the head size
+    activation: str = "silu"
+    experts: ExpertsConfig | None = None
+    norm_offset: float = 0.0  # norms multiply by their weights plus this
+    output_norms: bool = False  # attention's and the MLP's results are normalized before they join the residual
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what each block adds
+    logits_scale: float = 1.0
+    logits_cap: float = 0.0
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:

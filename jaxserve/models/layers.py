@@ -23,9 +23,17 @@ class Attend(Protocol):
     """Attention with its rotary embedding and cache, passed in by the caller: paged for serving, dense for training."""
 
     def __call__(
-        self, qkv: Array, cache: Any, layer: Array, *, rotation: Array, window: Array, head_norms: Array | None
+        self,
+        qkv: Array,
+        cache: Any,
+        layer: Array,
+        *,
+        rotation: Array,
+        window: Array,
+        head_norms: Array | None,
+        sinks: Array | None,
     ) -> tuple[Array, Any]:
-        """Takes `rotate_and_store`'s arguments; returns `[tokens, heads * head_dim]` and the cache."""
+        """Takes `rotate_and_store`'s and `attention`'s inputs; returns `[tokens, heads * head_dim]` and the cache."""
         ...
 
 
@@ -39,11 +47,11 @@ class Pass:
 
 
 class Linear(nnx.Module):
-    def __init__(self, weight: Matrix, bias: Vector | None = None) -> None:
+    def __init__(self, weight: Matrix, bias: Vector | None = None, activation: str = "silu") -> None:
         self.weight: nnx.Param[Any] = nnx.Param(weight)
         self.bias = nnx.Param(bias) if bias else None
         self.features = weight.rows // 2 if weight.gated else weight.rows
-        self.gated = weight.gated
+        self.gated, self.activation = weight.gated, activation
 
     def __call__(self, run: Pass, x: Array, layer: Array | int, out_dtype: Any = None) -> Array:
         return run.kernels.matmul(
@@ -54,13 +62,15 @@ class Linear(nnx.Module):
             features=self.features,
             bias=None if self.bias is None else self.bias.get_value(),
             gated=self.gated,
+            activation=self.activation,
             out_dtype=out_dtype,
         )
 
 
 class RMSNorm(nnx.Module):
     def __init__(self, name: str, config: ModelConfig, layers: int) -> None:
-        self.weight = nnx.Param(Vector((Source(name, shards.whole(config.hidden_size)),), layers, "hidden", 1.0))
+        source = Source(f"{name}.weight", shards.whole(config.hidden_size))
+        self.weight = nnx.Param(Vector((source,), layers, "hidden", 1.0, config.norm_offset))
         self.eps = config.norm_eps
 
     def __call__(self, run: Pass, x: Array, residual: Array, layer: Array | int) -> tuple[Array, Array]:
@@ -87,15 +97,20 @@ class Attention(nnx.Module):
             Vector((output_bias,), layers, "heads", 0.0) if config.output_bias else None,
         )
         norms = tuple(Source(f"{prefix}.{x}_norm.weight", shards.whole(config.head_dim)) for x in "qk")
-        self.head_norms: Any = nnx.Param(Vector(norms, layers, None, 1.0)) if config.head_norms else None
+        self.head_norms: Any = (
+            None if not config.head_norms else nnx.Param(Vector(norms, layers, None, 1.0, config.norm_offset))
+        )
+        sinks = Vector((Source(f"{prefix}.sinks", heads),), layers, "heads", 0.0)
+        self.sinks: Any = nnx.Param(sinks) if config.sinks else None
         self.windows = config.windows
 
     def __call__(
         self, run: Pass, x: Array, cache: Any, layer: Array, attend: Attend, rotation: Array
     ) -> tuple[Array, Any]:
         norms = None if self.head_norms is None else self.head_norms.get_value().reshape(-1, 2, self.head_dim)
-        window = per_layer(self.windows, layer)
-        x, cache = attend(self.qkv(run, x, layer), cache, layer, rotation=rotation, window=window, head_norms=norms)
+        sinks = None if self.sinks is None else self.sinks.get_value()
+        qkv, window = self.qkv(run, x, layer), per_layer(self.windows, layer)
+        x, cache = attend(qkv, cache, layer, rotation=rotation, window=window, head_norms=norms, sinks=sinks)
         return run.total(self.output(run, x, layer), "heads"), cache
 
 
@@ -103,7 +118,10 @@ class GatedMLP(nnx.Module):
     def __init__(self, prefix: str, config: ModelConfig, shard_count: int) -> None:
         hidden, mlp = shards.whole(config.hidden_size), shards.split(config.mlp_size, shard_count)
         gate_and_up = (Source(f"{prefix}.gate_proj.weight", mlp), Source(f"{prefix}.up_proj.weight", mlp))
-        self.up = Linear(Matrix(gate_and_up, hidden, config.layers, ("mlp", "hidden"), gated=True))
+        self.up = Linear(
+            Matrix(gate_and_up, hidden, config.layers, ("mlp", "hidden"), gated=True), None, config.activation
+        )
+        self.scratch_per_token = mlp[0].size
         self.down = Linear(
             Matrix((Source(f"{prefix}.down_proj.weight", hidden),), mlp, config.layers, ("hidden", "mlp"))
         )

@@ -1,6 +1,5 @@
-"""Chooses the mesh and the kernels for the devices at hand, and says how much memory they have."""
+"""Opens the mesh, and says what its devices are and how much memory they have."""
 
-import logging
 import os
 import platform
 from pathlib import Path
@@ -9,18 +8,12 @@ from typing import Any
 import psutil
 from jax.sharding import Mesh
 
-import pallas_kernels
 import sharding
 from jaxserve.protocol import ConfigError
 from jaxserve.runner.versions import jax_has_started
-from pallas_kernels import Kernels
-
-logger = logging.getLogger("jaxserve")
 
 POOL_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # how much of a GPU JAX takes when it starts
 DEFAULT_POOL_SHARE = 0.75
-TUNED = {"cpu": "cpu", "gpu": "triton"}
-REFERENCE_COST = "Using the reference kernels, which are right but decode several times slower"
 
 
 def open_mesh(spec: str | Mesh | None, gpu_memory_utilization: float) -> Mesh:
@@ -33,20 +26,6 @@ def open_mesh(spec: str | Mesh | None, gpu_memory_utilization: float) -> Mesh:
     if mesh.size != mesh.shape["tensor"]:
         raise ConfigError(f"mesh {sharding.describe(mesh)}: only the tensor axis can be split; try tensor={mesh.size}")
     return mesh
-
-
-def choose_kernels(name: str, mesh: Mesh, exact: bool) -> Kernels:
-    kind = mesh.devices.flat[0].platform
-    tuned = TUNED.get(kind, "reference")
-    if name not in ("auto", "reference") and pallas_kernels.PLATFORMS[name] != kind:
-        raise ConfigError(f"the {name} kernels do not run on a {kind} device; use kernels={tuned}")
-    try:
-        return pallas_kernels.load(tuned if name == "auto" else name, exact=exact)
-    except pallas_kernels.Unavailable as error:
-        if name != "auto":
-            raise ConfigError(f"cannot use the {name} kernels: {error}") from None
-        logger.warning("%s: %s", REFERENCE_COST, error)
-        return pallas_kernels.load("reference")
 
 
 def device_identity(device: Any) -> str:

@@ -93,12 +93,12 @@ def forward(model: CausalLM, run: Pass, state: State, batch: Batch, page_size: i
         plan = run.kernels.plan_attention(ragged, tokens=len(ids), heads=spec.heads, cache_shape=cache.shape)
 
         def attend(
-            qkv: Array, cache: Array, layer: Array, *, rotation: Array, window: Array, head_norms: Array | None
+            qkv: Array, cache: Array, layer: Array, *, rotation: Array, head_norms: Array | None, **extras: Any
         ) -> tuple[Array, Array]:
             queries, cache = run.kernels.rotate_and_store(
                 qkv, rotation, cache, layer, destinations, run.rows, head_norms=head_norms, eps=spec.norm_eps
             )
-            out = run.kernels.attention(queries, cache, layer, plan, scale=spec.scale, window=window)
+            out = run.kernels.attention(queries, cache, layer, plan, scale=spec.scale, soft_cap=spec.soft_cap, **extras)
             return out.reshape(len(out), -1), cache
 
         return attend

@@ -16,11 +16,14 @@ from pallas_kernels.backends import cpu
 from tests import tiny
 from tests.engines import borrow, ids, lazy_llm, lazy_parts
 
-ROUNDS = 3
+ROUNDS, QUICK = 3, ("default", "reference", "experts")
 ENGINES = {
     "default": ("smollm", {}),
     "reference": ("qwen2", {"kernels": "reference"}),
+    "experts": ("gpt-oss", {}),
     "mesh": ("qwen3", {"mesh": "tensor=4"}),
+    "caps": ("gemma2", {}),
+    "reference-experts": ("granite-moe", {"kernels": "reference", "mesh": "tensor=2"}),
 }
 
 
@@ -54,7 +57,7 @@ def random_requests(seed, count=20):
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(name, marks=[pytest.mark.xdist_group(f"same-{name}"), *[pytest.mark.slow] * (name == "mesh")])
+        pytest.param(name, marks=[pytest.mark.xdist_group(f"same-{name}"), *[pytest.mark.slow] * (name not in QUICK)])
         for name in ENGINES
     ],
 )
@@ -122,7 +125,7 @@ def test_through_preemption(served, caching, monkeypatch):
     schedule, draw = Scheduler.schedule, random.Random(0)
 
     def preempt_and_schedule(scheduler, max_repeats):
-        if len(scheduler.running) > 1 and draw.random() < 0.2:
+        if len(scheduler.running) > 1 and draw.random() < 0.35:
             scheduler._preempt_last()
         return schedule(scheduler, max_repeats)
 

@@ -17,7 +17,7 @@ from tests import oracle, tiny
 
 
 def dense_attention(spec, cache):
-    def attend(qkv, cache, layer, *, rotation, window, head_norms):
+    def attend(qkv, cache, layer, *, rotation, **unused):
         q, k, v = jnp.split(qkv.reshape(len(qkv), -1, spec.head_dim), [spec.heads, spec.heads + spec.kv_heads], 1)
         cos, sin = jnp.split(rotation[:, None], 2, -1)
         q, k = (

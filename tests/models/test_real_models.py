@@ -1,4 +1,4 @@
-"""SmolLM2 from the hub, against what transformers computed in float32."""
+"""Models from the hub, against what transformers computed in float32."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from jaxserve import SamplingParams
 from tests import references
 from tests.engines import compare_with_reference, ids, lazy_llm, prompt_logprobs
 
-SMALLER, LARGER = references.REAL_MODELS
+SMALLER, LARGER, EXPERTS = references.REAL_MODELS
 SETTINGS = {"max_num_batched_tokens": 128}
 
 pytestmark = pytest.mark.hub
@@ -24,7 +24,15 @@ def test_float32_gives_the_ids_and_log_probabilities_of_transformers(model, mesh
     assert error < 1e-3
 
 
-@pytest.mark.parametrize("model", [SMALLER, LARGER])
+@pytest.mark.slow
+def test_granite_moe_in_float32_gives_the_ids_and_log_probabilities_of_transformers():
+    with lazy_llm(EXPERTS, dtype="float32", **SETTINGS) as llm:
+        error = compare_with_reference(llm, references.load(EXPERTS)["cases"])
+    print(f"largest error {error:.1e}")
+    assert error < 1e-3
+
+
+@pytest.mark.parametrize("model", [SMALLER, LARGER, pytest.param(EXPERTS, marks=pytest.mark.slow)])
 def test_the_16_bit_default_scores_the_same_tokens_nearly_alike(model):
     cases = references.load(model)["cases"]
     with lazy_llm(model, **SETTINGS) as llm:

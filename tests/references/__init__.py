@@ -22,7 +22,11 @@ The last case's prompt is longer than 128 tokens. Log-probabilities are rounded 
 import json
 from pathlib import Path
 
-REAL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+REAL_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
 
 
 def path(name) -> Path:

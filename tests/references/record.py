@@ -65,13 +65,15 @@ def record(name):
     real = name in references.REAL_MODELS
     with tempfile.TemporaryDirectory() as folder:
         source = name if real else tiny.write_checkpoint(name, folder)
+        quantized = "quantization_config" in tiny.FAMILIES.get(name, ())
+        widened = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if quantized else {}
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **widened
         )
         assert not any(report.values()), report
         # AutoTokenizer would go by the model's type, and give a tiny Qwen the real one's way of splitting text.
         tokenizer = (transformers.AutoTokenizer if real else transformers.TokenizersBackend).from_pretrained(source)
-        cases = [record_case(model, tokenizer, case) for case in prompts(real)]
+        cases = [record_case(model.float(), tokenizer, case) for case in prompts(real)]
     assert len(cases[-1]["prompt_token_ids"]) > 128
     result = {"model": name, "transformers": transformers.__version__, "torch": torch.__version__, "cases": cases}
     references.path(name).write_text(json.dumps(result, separators=(",", ":")) + "\n")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxserve.models.config import Fields, ModelConfig
-from jaxserve.models.families import llama, mistral, qwen
+from jaxserve.models.families import gemma, gpt_oss, granite, llama, mistral, mixtral, qwen
 from jaxserve.protocol import ConfigError
 
 FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
@@ -12,6 +12,14 @@ FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
     "MistralForCausalLM": mistral.configure,
     "Qwen2ForCausalLM": qwen.configure_qwen2,
     "Qwen3ForCausalLM": qwen.configure_qwen3,
+    "Qwen3MoeForCausalLM": qwen.configure_qwen3_moe,
+    "MixtralForCausalLM": mixtral.configure,
+    "GraniteForCausalLM": granite.configure,
+    "GraniteMoeForCausalLM": granite.configure_moe,
+    "GptOssForCausalLM": gpt_oss.configure,
+    "Gemma2ForCausalLM": gemma.configure_gemma2,
+    "Gemma3ForCausalLM": gemma.configure_gemma3,
+    "Gemma3ForConditionalGeneration": gemma.configure_gemma3,
 }
 
 
@@ -19,10 +27,11 @@ def configure(values: Mapping[str, Any]) -> ModelConfig:
     """The model that a `config.json` describes."""
     fields = Fields(values)
     names = fields.get("architectures", [], lambda v: isinstance(v, list), "a list")
-    name = str(names[0] if names else f"{str(values.get('model_type')).capitalize()}ForCausalLM")
+    guess = f"{str(values.get('model_type')).removesuffix('_text').replace('_', '')}forcausallm"
+    name = str(names[0]) if names else next((known for known in FAMILIES if known.lower() == guess), "")
     if name not in FAMILIES:
         found = names[0] if names else values.get("model_type")
         raise ConfigError(f"the architecture {found!r} is not supported; these are: {', '.join(FAMILIES)}")
-    if values.get("quantization_config"):
+    if values.get("quantization_config") and FAMILIES[name] is not gpt_oss.configure:
         raise ConfigError("this checkpoint is quantized, which is not supported; use its 16-bit original")
     return FAMILIES[name](fields)

@@ -13,13 +13,13 @@ def configure(fields: Fields) -> ModelConfig:
     return replace(config, windows=windows(fields, config.layers), qkv_bias=False, output_bias=False)
 
 
-def windows(fields: Fields, layers: int, first: int = 0) -> tuple[int, ...]:
-    """Layers from `first` on have the window, unless `layer_types` says which do."""
+def windows(fields: Fields, layers: int, first: int = 0, period: int = 0) -> tuple[int, ...]:
+    """Layers from `first` on have the window, but for each `period`th, unless `layer_types` says which do."""
     # A null means no window, but a config without the key has the first Mistral's.
     window = fields.size("sliding_window", 0 if "sliding_window" in fields.values else 4096)
     kinds = fields.get(
         "layer_types",
-        [LAYER_TYPES[layer >= first] for layer in range(layers)],
+        [LAYER_TYPES[layer >= first and (not period or (layer + 1) % period > 0)] for layer in range(layers)],
         lambda v: isinstance(v, list) and len(v) == layers and all(kind in LAYER_TYPES for kind in v),
         f"a list of {layers} of {' or '.join(LAYER_TYPES)}",
     )

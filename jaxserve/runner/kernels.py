@@ -1,0 +1,94 @@
+"""Chooses the kernels for the devices at hand, checks an accelerator's, and falls back from those that fail."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+import pallas_kernels
+from jaxserve.models import shards
+from jaxserve.models.config import ModelConfig
+from jaxserve.protocol import ConfigError, JaxserveError
+from pallas_kernels import Kernels, selftest
+from sharding import shard_count
+
+logger = logging.getLogger("jaxserve")
+T = TypeVar("T")
+
+VERIFIED = {"cpu": "cpu", "gpu": "triton"}  # the fastest back end that has been run on each kind of device
+FALLBACKS = {"mosaic": "triton", "triton": "reference", "tpu": "reference"}
+REFERENCE_COST = "Using the reference kernels, which are right but decode several times slower"
+
+
+def choose(name: str, mesh: Mesh, exact: bool) -> Kernels:
+    kind = mesh.devices.flat[0].platform
+    default = VERIFIED.get(kind, "reference")
+    if name not in ("auto", "reference") and pallas_kernels.PLATFORMS[name] != kind:
+        raise ConfigError(f"the {name} kernels do not run on a {kind} device; use kernels={default}")
+    if (name, kind) == ("auto", "tpu"):
+        logger.warning("%s: kernels=tpu has been compiled for TPUs, but not yet run on one", REFERENCE_COST)
+    try:
+        return pallas_kernels.load(default if name == "auto" else name, exact=exact)
+    except pallas_kernels.Unavailable as error:
+        if name != "auto":
+            raise ConfigError(f"cannot use the {name} kernels: {error}") from None
+        logger.warning("%s: %s", REFERENCE_COST, error)
+        return pallas_kernels.load("reference")
+
+
+def with_fallback(kernels: Kernels, exact: bool, check: Callable[[Kernels], str], build: Callable[[Kernels], T]) -> T:
+    """`build(kernels)`, or the same with the next back end if they fail `check` or make `build` raise."""
+    while kernels.name in FALLBACKS:
+        try:
+            if not (failure := check(kernels)):
+                return build(kernels)
+        except Exception as error:
+            if isinstance(error, JaxserveError | MemoryError | OSError) or "Out of memory" in str(error):
+                raise
+            failure = f"{type(error).__name__}: {error!s:.1000}"
+        logger.error(
+            "THE %s KERNELS FAILED, so the engine falls back to the %s kernels, with another fingerprint and perhaps "
+            "far less speed. `jaxserve selftest` shows more. The cause: %s",
+            *(kernels.name.upper(), FALLBACKS[kernels.name], failure),
+        )
+        gc.collect()  # frees the weights that were packed for them
+        kernels = pallas_kernels.load(FALLBACKS[kernels.name], exact=exact)
+    return build(kernels)
+
+
+def first_failure(kernels: Kernels, model: ModelConfig, mesh: Mesh, dtype: np.dtype, page_size: int) -> str:
+    """Compares each op with the reference once, with one shard's heads and smaller matrices of the same alignment."""
+    heads, kv_heads = (
+        spans[0].size for spans in shards.split_heads(model.heads, model.kv_heads, shard_count(mesh, "heads"))
+    )
+    mlp = shards.split(model.mlp_size, shard_count(mesh, "mlp"))[0].size
+    hidden, mlp, vocabulary = (min(size, size % 256 + 512) for size in (model.hidden_size, mlp, model.vocab_size))
+    experts = model.experts
+    sizes = selftest.Sizes(
+        dtype=dtype,
+        page_size=page_size,
+        hidden=hidden,
+        mlp=mlp,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=model.head_dim,
+        vocabulary=vocabulary,
+        experts=experts.count if experts else 0,
+        top_k=experts.top_k if experts else 1,
+        expert_mlp=mlp,
+        biases=bool(experts and experts.biases),
+        activation=model.activation,
+        window=min(model.windows),
+        soft_cap=model.soft_cap,
+        sinks=model.sinks,
+        head_norms=model.head_norms,
+        rows=(16,),
+        batches=(((1, min(1100, model.max_positions)), (20, 23)),),  # a decode whose keys are split, and a prefill
+    )
+    with jax.default_device(mesh.local_devices[0]):
+        failures = (result for result in selftest.check(kernels, sizes) if result.failure)
+        return next((f"{result.op}, {result.shape}: {result.failure}" for result in failures), "")

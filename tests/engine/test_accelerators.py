@@ -1,0 +1,98 @@
+"""The whole engine through each accelerator's kernels, interpreted unless the device is here; and its fallback."""
+
+import dataclasses
+import logging
+
+import numpy as np
+import pytest
+
+import pallas_kernels
+from jaxserve import SamplingParams
+from jaxserve.protocol import ConfigError
+from jaxserve.runner import kernels
+from tests import references
+from tests.engines import ids, lazy_llm
+from tests.pallas_kernels.back_ends import IN_PALLAS, back_end, running
+
+GREEDY = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
+
+
+@pytest.mark.parametrize("name", ["triton", *IN_PALLAS])
+def test_it_generates_the_ids_of_transformers(checkpoint, monkeypatch, name):
+    """GPT-OSS has sinks, windows, experts and biases. Mosaic GPU takes no float32."""
+    monkeypatch.setattr(kernels, "choose", lambda *_: back_end(name))
+    monkeypatch.setattr(kernels, "first_failure", lambda *_: "")
+    dtype, tolerance = ("float16", 0.05) if name == "mosaic" else ("float32", 1e-3)
+    case = references.load("gpt-oss")["cases"][0]
+    with running(name), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxserve.runner.programs.Programs._on_mesh", running_on_mesh(name))
+        with lazy_llm(checkpoint("gpt-oss"), dtype=dtype, max_decode_steps=1, num_pages=4, block_size=64) as llm:
+            assert llm.info().kernels == name
+            sample = llm.generate(ids(case["prompt_token_ids"]), GREEDY)[0].outputs[0]
+    assert sample.token_ids == case["token_ids"][:3]
+    logprobs = [entries[token].logprob for token, entries in zip(sample.token_ids, sample.logprobs, strict=True)]
+    np.testing.assert_allclose(logprobs, case["logprobs"][:3], atol=tolerance)
+
+
+def running_on_mesh(name):
+    """Lazy programs are traced in the engine's thread, which an interpreter's setting does not reach by itself."""
+    from jaxserve.runner.programs import Programs
+
+    on_mesh = Programs._on_mesh
+
+    def wrapped(programs, function, *specs):
+        def traced(*arguments):
+            with running(name):
+                return function(*arguments)
+
+        return on_mesh(programs, traced, *specs)
+
+    return wrapped
+
+
+def posing_as_tpu(**ops):
+    return dataclasses.replace(pallas_kernels.load("reference"), name="tpu", **ops)
+
+
+def wrong_experts(*arguments, **settings):
+    return pallas_kernels.load("reference").apply_experts(*arguments, **settings) * 1.01
+
+
+def refusing_matmul(x, weights, *arguments, **settings):
+    if len(weights) > 1:  # the model's stacks, which the comparison does not try
+        raise RuntimeError("out of registers")
+    return pallas_kernels.load("reference").matmul(x, weights, *arguments, **settings)
+
+
+@pytest.mark.parametrize(
+    ("ops", "cause"),
+    [({"apply_experts": wrong_experts}, "experts, 16 x 64"), ({"matmul": refusing_matmul}, "out of registers")],
+    ids=["a mismatch", "a compile failure"],
+)
+def test_kernels_that_fail_are_replaced_loudly(checkpoint, monkeypatch, caplog, ops, cause):
+    from jaxserve.runner.programs import Programs
+
+    def compile_early(model, shapes):
+        programs = Programs(model, shapes)
+        programs._lower("forward", 16)
+        return programs
+
+    monkeypatch.setattr(kernels, "choose", lambda *_: posing_as_tpu(**ops))
+    monkeypatch.setattr("jaxserve.engine.startup.Programs", compile_early)
+    case = references.load("mixtral")["cases"][0]
+    with lazy_llm(checkpoint("mixtral"), dtype="float32", max_decode_steps=1) as llm:
+        assert llm.info().kernels == "reference"
+        assert llm.generate(ids(case["prompt_token_ids"]), GREEDY)[0].outputs[0].token_ids == case["token_ids"][:3]
+    (record,) = (r for r in caplog.records if r.levelno == logging.ERROR)
+    assert "THE TPU KERNELS FAILED" in record.message
+    assert cause in record.message
+
+
+@pytest.mark.parametrize("error", [ConfigError("too large"), RuntimeError("RESOURCE_EXHAUSTED: Out of memory")])
+def test_a_fault_that_other_kernels_would_share_is_not_hidden(error):
+    def build(ops):
+        if ops.name == "tpu":
+            raise error
+
+    with pytest.raises(type(error)):
+        kernels.with_fallback(posing_as_tpu(), True, lambda _: "", build)
