@@ -1,64 +1,103 @@
 """`python -m benchmarks.gpu [SECTION ...] [--output FILE]`: runs sections and saves their rows as they come.
 
-A section is a module of this package with a function `run(record)`. It calls `record(name, **figures)` once per row.
+Each section has a process of its own, so that one which crashes, hangs or fills the GPU does not stop the rest. It is a
+function that calls `record(name, **figures)` once per row.
 """
 
 import argparse
-import functools
-import gc
 import importlib
 import importlib.metadata
 import json
+import os
+import subprocess
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
-import jax
-
+SECTIONS = {
+    "selftest": "selftest.run",
+    "ceilings": "ceilings.run",
+    "matmul": "matmul.run",
+    "attention": "attention.run",
+    "moe": "moe.run",
+    "sampling": "sampling.run",
+    "llama": "engine.llama",
+    "llama-fast": "engine.llama_fast",
+    "qwen": "engine.qwen",
+    "transformers": "engine.transformers",
+}
+SECTION_SECONDS = 150
+DEVICE = """
+import jax, sys
 from pallas_kernels import Unavailable
 from pallas_kernels.backends.triton import find_target
 from pallas_kernels.triton_support.tile_sizes import path_for
+try:
+    find_target()
+except Unavailable as error:
+    sys.exit(str(error))
+print(path_for(jax.local_devices()[0].device_kind).name)
+"""
 
-FOLDER = Path(__file__).parent
+
+def record(output: Path, section: str, name: str, **figures: Any) -> None:
+    figures = {key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in figures.items()}
+    results = read(output)
+    results.setdefault(section, []).append({"name": name, **figures})
+    save(results, output)
+    print(f"{section}: {name}: " + " ".join(f"{key}={value}" for key, value in figures.items()), flush=True)
+
+
+def read(output: Path) -> dict[str, Any]:
+    return json.loads(output.read_text()) if output.exists() else {}
+
+
+def save(results: dict[str, Any], output: Path) -> None:
+    """A row to a line, and never half a file."""
+    sections = (
+        f' "{name}": [\n' + ",\n".join(f"  {json.dumps(r)}" for r in rows) + "\n ]" for name, rows in results.items()
+    )
+    output.with_suffix(".part").write_text("{\n" + ",\n".join(sections) + "\n}\n")
+    os.replace(output.with_suffix(".part"), output)
+
+
+def run_section(section: str, output: Path) -> bool:
+    save(read(output) | {section: []}, output)
+    started, outcome = time.monotonic(), {}
+    try:
+        command = [sys.executable, "-m", "benchmarks.gpu", section, "--output", str(output), "--in-process"]
+        subprocess.run(command, check=True, timeout=SECTION_SECONDS)
+    except subprocess.CalledProcessError as error:
+        outcome = {"error": f"it ended with status {error.returncode}"}
+    except subprocess.TimeoutExpired:
+        outcome = {"error": f"it was stopped after {SECTION_SECONDS} s"}
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "triton", "jax-triton")}
+    record(output, section, "section", seconds=time.monotonic() - started, **versions, **outcome)
+    return not any("error" in row for row in read(output)[section])
 
 
 def main() -> int:
-    known = sorted(path.stem for path in FOLDER.glob("[a-z]*.py") if "\ndef run(" in path.read_text())
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)} (default: all)")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--output", type=Path, help="a JSON file; sections that are not run keep their rows in it")
+    parser.add_argument("--in-process", action="store_true", help="run the sections in this process, as for a profile")
     arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.sections) - set(known)):
-        parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(known)}")
-    try:
-        find_target()
-    except Unavailable as error:
-        parser.exit(1, f"{error}\n")
-
-    kind = jax.local_devices()[0].device_kind
-    output = arguments.output or FOLDER.parent / "results" / path_for(kind).name
+    if unknown := sorted(set(arguments.sections) - set(SECTIONS)):
+        parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
+    if not (output := arguments.output):
+        found = subprocess.run([sys.executable, "-c", DEVICE], stdout=subprocess.PIPE, text=True)
+        if found.returncode:
+            return 1
+        output = Path(__file__).parents[1] / "results" / found.stdout.strip()
     output.parent.mkdir(parents=True, exist_ok=True)
-    results = json.loads(output.read_text()) if output.exists() else {}
-    versions = {name: importlib.metadata.version(name) for name in ("jax", "triton", "jax-triton")}
-
-    def record(section: str, name: str, **figures: Any) -> None:
-        figures = {key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in figures.items()}
-        results[section]["rows"].append({"name": name, **figures})
-        output.write_text(json.dumps(results, indent=1) + "\n")
-        print(f"{section}: {name}: " + " ".join(f"{key}={value}" for key, value in figures.items()), flush=True)
-
-    for section in arguments.sections or known:
-        results[section], started = {"device": kind, "versions": versions, "rows": []}, time.monotonic()
-        try:
-            importlib.import_module(f"benchmarks.gpu.{section}").run(functools.partial(record, section))
-        except Exception as error:
-            traceback.print_exc()
-            record(section, "stopped", error=repr(error)[:300])
-        gc.collect()
-        print(f"{section}: took {time.monotonic() - started:.0f} s", flush=True)
-    return any("error" in row for section in arguments.sections or known for row in results[section]["rows"])
+    if not arguments.in_process:
+        return not all([run_section(section, output) for section in arguments.sections or SECTIONS])  # noqa: C419
+    for section in arguments.sections or SECTIONS:
+        module, function = SECTIONS[section].split(".")
+        run = getattr(importlib.import_module(f"benchmarks.gpu.{module}"), function)
+        run(lambda name, section=section, **figures: record(output, section, name, **figures))
+    return 0
 
 
 if __name__ == "__main__":

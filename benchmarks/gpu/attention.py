@@ -1,107 +1,79 @@
-"""Ragged paged attention beside cuDNN's dense attention, with Llama-3.1-8B's heads and shuffled pages."""
+"""Ragged paged attention in Triton and Mosaic GPU, beside the dense attention of cuDNN and of torch.
 
+All workloads share one pool of pages and three token buckets. Each of a graph's calls has its own shuffle of the pool,
+and its plan is made beforehand, as the engine makes one for all of its layers.
+"""
+
+import contextlib
 import functools
-from typing import Any, NamedTuple
+import importlib.util
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from benchmarks.gpu.ceilings import copy_bandwidth
-from benchmarks.gpu.timing import Record, Timed, beside, indices, measure, normal
-from pallas_kernels import Kernels, RaggedBatch, load
+from benchmarks.gpu.timing import Record, Timed, Timer, beside, measure, normal, target, torch_seconds
+from benchmarks.gpu.workloads import HEADS, KV_HEADS, WORKLOADS, Workload, batch_of
+from pallas_kernels import Kernels, Unavailable, load
+from pallas_kernels.backends import mosaic, triton
 
-HEADS, KV_HEADS, MAX_CONTEXT, MAX_SEQUENCES = 32, 8, 131072, 512
-CACHED_TOKENS = 2**20
-
-
-class Workload(NamedTuple):
-    counts: tuple[int, ...]  # new tokens per sequence
-    lengths: tuple[int, ...]
-
-    @property
-    def tokens(self) -> int:
-        return max(16, 1 << (sum(self.counts) - 1).bit_length())
-
-    def operations(self, head_dim: int) -> int:
-        pairs = sum(count * length - count * (count - 1) // 2 for count, length in zip(*self, strict=True))
-        return 4 * pairs * HEADS * head_dim
-
-
-def uniform(sequences: int, count: int, length: int) -> Workload:
-    return Workload((count,) * sequences, (length,) * sequences)
-
-
-def ragged(sequences: int) -> Workload:
-    return Workload((1,) * sequences, tuple(np.random.default_rng(0).integers(64, 2000, sequences).tolist()))
-
-
-WORKLOADS = {
-    **{
-        f"decode {sequences} x {length}": uniform(sequences, 1, length)
-        for sequences, length in [(1, 256), (1, 1024), (1, 8192), (1, 131072), (16, 2048), (64, 4096), (512, 1024)]
-    },
-    "decode 256 x 64..2000": ragged(256),
-    "prefill 16 x 512": uniform(16, 512, 512),
-    "prefill 2 x 4096": uniform(2, 4096, 4096),
-    "prefill 1 x 8192": uniform(1, 8192, 8192),
-    "prefill 2048 after 30720": uniform(1, 2048, 32768),
-    "mixed: 300 decodes, 8 x 986": Workload(*(a + b for a, b in zip(ragged(300), uniform(8, 986, 986), strict=True))),
-}
-
-
-def batch_of(workload: Workload, page_size: int, pages: int) -> RaggedBatch:
-    sequences = min(workload.tokens, MAX_SEQUENCES)
-    spare = (0,) * (sequences - len(workload.counts))
-    table = np.zeros((sequences, MAX_CONTEXT // page_size), np.int32)
-    held = -(-np.array(workload.lengths + spare) // page_size)
-    table[np.arange(table.shape[1]) < held[:, None]] = np.random.default_rng(0).permutation(pages)[: held.sum()]
-    starts = np.cumsum((0, *workload.counts, *spare), dtype=np.int32)
-    return RaggedBatch(*jax.device_put((starts, np.array(workload.lengths + spare, np.int32), table)))
+HEAD_DIM, PAGE_SIZE, PAGES = 128, 128, 4096
+CALLS = {16: 32, 512: 8, 8192: 8}  # per graph, by token bucket
 
 
 @functools.cache
-def cache_for(workload: Workload, head_dim: int, page_size: int) -> Array:
-    """A cache with as many layers of this workload as fit, so that repeated calls miss the L2 cache."""
-    pages = sum(-(-length // page_size) for length in workload.lengths)
-    layers = max(1, min(CACHED_TOKENS // 8 // (pages * page_size), 32))
-    return normal((layers, pages, KV_HEADS, 2, page_size, head_dim), seed=1)
+def planner(kernels: Kernels, tokens: int, cache_shape: tuple[int, ...]) -> Callable[..., Any]:
+    return jax.jit(functools.partial(kernels.plan_attention, tokens=tokens, heads=HEADS, cache_shape=cache_shape))
 
 
-def timed(kernels: Kernels, workload: Workload, head_dim: int = 128) -> Timed:
-    cache, queries = cache_for(workload, head_dim, kernels.page_size), normal((workload.tokens, HEADS, head_dim))
-    batch = batch_of(workload, kernels.page_size, cache.shape[1])
+def paged(kernels: Kernels, cache: Array, workload: Workload) -> Timed:
+    def attend(queries: Array, cache: Array, zero: Array, plan: Any) -> Array:
+        return kernels.attention(queries, cache, zero, plan, scale=HEAD_DIM**-0.5, window=zero)
 
-    def attend(queries: Array, cache: Array, batch: RaggedBatch, layer: Array) -> Array:
-        # The plan is the same in every call, so XLA makes it once, as the engine does for a step's layers.
-        plan = kernels.plan_attention(batch, tokens=len(queries), heads=HEADS, cache_shape=cache.shape)
-        return kernels.attention(queries, cache, layer, plan, scale=head_dim**-0.5)
-
-    return Timed(attend, (queries, cache, batch), indices(32 if max(workload.counts) == 1 else 8, len(cache)))
+    tokens = min(tokens for tokens in CALLS if tokens >= sum(workload.counts))
+    plan = planner(kernels, tokens, cache.shape)
+    plans = [plan(batch_of(workload, PAGE_SIZE, PAGES, tokens, seed)) for seed in range(CALLS[tokens])]
+    return Timed(attend, (normal((tokens, HEADS, HEAD_DIM)), cache, jnp.int32(0)), plans, like=(kernels.name, tokens))
 
 
-def cudnn(workload: Workload, layers: int) -> Timed:
+def dense(workload: Workload) -> dict[str, Timed | Timer]:
     sequences, count, length = len(workload.counts), workload.counts[0], workload.lengths[0]
-    shape, calls = (sequences, length, KV_HEADS, 128), 32 if count == 1 else 8
-    pairs = [(normal(shape, seed=2 * i), normal(shape, seed=2 * i + 1)) for i in range(layers)]
-    queries = [normal((sequences, count, HEADS, 128), seed=100 + i) for i in range(calls)]
+    copies = min(max(2**17 // (sequences * length), 1), 32)  # enough to outgrow the L2 cache
+    pairs = [[normal((sequences, length, KV_HEADS, HEAD_DIM), seed=2 * i + j) for j in (0, 1)] for i in range(copies)]
+    queries = normal((sequences, count, HEADS, HEAD_DIM))
+    variants = [(queries, *pairs[i % copies]) for i in range(max(copies, 4))]
 
-    def attend(variant: Any) -> Array:
+    def cudnn(variant: Any) -> Array:
         return jax.nn.dot_product_attention(*variant, is_causal=count > 1, implementation="cudnn")
 
-    return Timed(attend, (), [(q, *pairs[i % layers]) for i, q in enumerate(queries)])
+    def sdpa() -> float:
+        import torch
+
+        attend = functools.partial(
+            torch.nn.functional.scaled_dot_product_attention, is_causal=count > 1, enable_gqa=True
+        )
+        tensors = [[torch.from_dlpack(x).transpose(1, 2) for x in variant] for variant in variants]
+        return torch_seconds([functools.partial(attend, *three) for three in tensors])
+
+    return {"cudnn": Timed(cudnn, (), variants)} | ({"torch": sdpa} if importlib.util.find_spec("torch") else {})
 
 
 def run(record: Record) -> None:
-    kernels, cases = load("triton"), {}
+    back_ends = [triton.build(target())]
+    with contextlib.suppress(Unavailable):
+        load("mosaic")
+        back_ends.append(mosaic.with_mosaic(back_ends[0]))
+    cache, cases = normal((1, PAGES, KV_HEADS, 2, PAGE_SIZE, HEAD_DIM), seed=1), {}
     for name, workload in WORKLOADS.items():
-        cases[name] = {"triton": timed(kernels, workload)}
-        if len(set(workload.lengths)) == 1 and workload.counts[0] in (1, workload.lengths[0]):
-            cases[name]["cudnn"] = cudnn(workload, len(cache_for(workload, 128, kernels.page_size)))
+        is_dense = len(set(workload.lengths)) == 1 and workload.counts[0] in (1, workload.lengths[0])
+        cases[name] = {k.name: paged(k, cache, workload) for k in back_ends} | (dense(workload) if is_dense else {})
     for name, times in measure(cases, record):
-        workload, taken = WORKLOADS[name], times["triton"] / 1e6
-        read = sum(workload.lengths) * KV_HEADS * 2 * 128 * jnp.dtype(jnp.bfloat16).itemsize
-        rates = {"tflops": workload.operations(128) / taken / 1e12, "share_of_copy": read / taken / copy_bandwidth()}
-        record(name, **beside(times), **rates)
-    cache_for.cache_clear()
+        workload, rates = WORKLOADS[name], {}
+        read = sum(workload.lengths) * KV_HEADS * 2 * HEAD_DIM * cache.itemsize
+        for who in times.keys() & {"triton", "mosaic"}:
+            rates[f"{who}_tflops"] = workload.operations(HEAD_DIM) / times[who] / 1e6
+            rates[f"{who}_share_of_copy"] = read / times[who] * 1e6 / copy_bandwidth()
+        record(name, **beside(times), **dict(sorted(rates.items())))

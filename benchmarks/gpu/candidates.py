@@ -1,5 +1,6 @@
 """The tile sizes that `tune` tries. Those that do not fit a device fail there and are left out."""
 
+from pallas_kernels.moe.tiles import Tiles
 from pallas_kernels.triton_support.tile_sizes import AttentionTiles, MatmulTiles
 
 ROW_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
@@ -27,11 +28,28 @@ MATMUL = (
     MatmulTiles(128, 256, 64, 8, 3, persistent=True),
     MatmulTiles(128, 256, 64, 8, 4, persistent=True),
 )
+EXPERT_TOKENS = (16, 64, 256, 512, 1024, 2048, 8192)
+EXPERTS = (  # for the two products
+    (Tiles(16, 32, 256, 2, 4), Tiles(16, 128, 128, 4, 4, transposed=True)),
+    (Tiles(16, 64, 128, 4, 5, transposed=True),) * 2,
+    (Tiles(16, 128, 128, 4, 4, transposed=True),) * 2,
+    (Tiles(32, 128, 64, 4, 5, transposed=True),) * 2,
+    (Tiles(64, 128, 64, 4, 4),) * 2,
+    (Tiles(64, 256, 64, 8, 4),) * 2,
+    (Tiles(128, 128, 64, 4, 3),) * 2,
+    (Tiles(128, 256, 64, 8, 4),) * 2,
+)
 ORDERS = ((64, 256), (64, 512))  # keys per block and per split
 ATTENTION = {
     "narrow": (AttentionTiles(64, 4, 3, 2), AttentionTiles(64, 4, 3, 32), AttentionTiles(64, 4, 2, 32)),
     "wide": (AttentionTiles(64, 4, 3, 32), AttentionTiles(128, 8, 3, 32)),
 }
+
+
+def suits_experts(tiles: Tiles, rows_per_expert: float) -> bool:
+    return (tiles.rows == 16 or tiles.rows <= 4 * rows_per_expert) and (
+        tiles.rows == 128 or tiles.rows >= rows_per_expert
+    )
 
 
 def suits(tiles: MatmulTiles, tokens: int, outputs: int) -> bool:

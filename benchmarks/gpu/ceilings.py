@@ -5,7 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from benchmarks.gpu.timing import Record, Timed, normal, seconds
+from benchmarks.gpu.timing import OPTIONS, Record, Timed, normal
+from pallas_kernels.selftest.timing import seconds
 
 
 @functools.cache
@@ -19,7 +20,8 @@ def copy_bandwidth() -> float:
 def matmul_rate() -> float:
     """bfloat16 operations per second."""
     x, *weights = (normal((8192, 8192), seed=seed) for seed in range(3))
-    return 2 * 8192**3 / Timed(lambda a, b: a @ b.T, (x,), weights).compile()()
+    timed = Timed(lambda a, b: a @ b.T, (x,), weights)
+    return 2 * 8192**3 / timed.seconds(timed.trace().lower().compile(OPTIONS))
 
 
 def run(record: Record) -> None:

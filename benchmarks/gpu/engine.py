@@ -1,5 +1,7 @@
-"""The whole engine on random weights in the shape of Llama-3.1-8B, through `LLM`, beside transformers."""
+"""The whole engine beside transformers, on random weights in the shapes of Llama-3.1-8B and Qwen3-30B-A3B."""
 
+import functools
+import gc
 import json
 import random
 import statistics
@@ -15,6 +17,7 @@ from jaxserve.protocol.frontend import Frontend
 
 LLAMA_8B: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
     "vocab_size": 128_256,
     "hidden_size": 4096,
     "intermediate_size": 14_336,
@@ -25,8 +28,25 @@ LLAMA_8B: dict[str, Any] = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 500_000.0,
 }
-WEIGHT_BYTES = 15.01e9  # read for each token: all but the embedding
-PROMPT, OUTPUT = 64, 128  # of the single stream
+QWEN_30B: dict[str, Any] = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "rope_theta": 1e6,
+}
+PROMPT, OUTPUT = 64, 128  # tokens of each stream
+BATCHES = (1, 64)
+Record = Callable[..., None]
 
 
 def prompt(length: int, seed: int) -> dict[str, list[int]]:
@@ -43,11 +63,11 @@ def seconds(work: Callable[..., object], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
-def token_seconds(generate: Callable[[int, int], object], runs: int = 3) -> float:
-    """Per decoded token: a long answer's time less a one-token answer's. `generate` takes a seed and a length."""
-    generate(0, 8)
-    gaps = [seconds(generate, 2 * i + 1, OUTPUT + 1) - seconds(generate, 2 * i + 2, 1) for i in range(runs)]
-    return statistics.median(gaps) / OUTPUT
+def token_seconds(generate: Callable[[int, int], object], runs: int = 3, output: int = OUTPUT) -> float:
+    """Per decode step: a long answer's time less a one-token answer's. `generate` takes a seed and a length."""
+    generate(0, 4)
+    gaps = [seconds(generate, 2 * i + 1, output + 1) - seconds(generate, 2 * i + 2, 1) for i in range(runs)]
+    return statistics.median(gaps) / output
 
 
 def offline(llm: Frontend, requests: int = 1000, seed: int = 0) -> dict[str, float]:
@@ -72,38 +92,61 @@ def same_tokens(llm: Frontend) -> dict[str, int]:
     return {"comparisons": len(equal), "bit_equal": sum(equal)}
 
 
-def measure(record: Callable[..., None], **settings: Any) -> None:
+def streams(batch: int, seed: int) -> list[dict[str, list[int]]]:
+    return [prompt(PROMPT, 1000 * (batch + seed) + i) for i in range(batch)]
+
+
+def measure(record: Record, config: dict[str, Any], requests: int = 1000, **settings: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(LLAMA_8B))
+        (Path(folder) / "config.json").write_text(json.dumps(config))
         start = time.perf_counter()
         llm = LLM(folder, load_format="dummy", **settings)
+
+    def generate(batch: int, seed: int, tokens: int) -> object:
+        return llm.generate(streams(batch, seed), greedy(tokens))
+
     with llm:
-        name = f"{llm.info().kernels}, {llm.info().determinism}"
-        record(f"{name}: start", seconds=time.perf_counter() - start)
-        each = token_seconds(lambda seed, tokens: llm.generate(prompt(PROMPT, seed), greedy(tokens)))
-        record(f"{name}: batch 1", ms_per_token=1e3 * each, weight_tb_per_s=WEIGHT_BYTES / each / 1e12)
+        info = llm.info()
+        record(
+            "start", seconds=time.perf_counter() - start, kernels=info.kernels, cached=info.num_pages * info.page_size
+        )
+        for batch in BATCHES:
+            each = token_seconds(functools.partial(generate, batch), runs=3 if batch == 1 else 1)
+            record(f"batch {batch}", ms_per_step=1e3 * each)
         took = min(seconds(llm.generate, prompt(4096, seed), greedy(1)) for seed in range(100, 103))
-        record(f"{name}: prefill of 4096", tokens_per_s=4096 / took)
-        record(f"{name}: offline", **offline(llm))
-        record(f"{name}: same tokens", **same_tokens(llm))
+        record("prefill of 4096", tokens_per_s=4096 / took)
+        record(f"offline, {requests} requests", **offline(llm, requests))
+        if info.determinism == "exact":
+            record("same tokens", **same_tokens(llm))
 
 
-def measure_transformers(record: Callable[..., None]) -> None:
+def llama(record: Record) -> None:
+    measure(record, LLAMA_8B)
+
+
+def llama_fast(record: Record) -> None:
+    measure(record, LLAMA_8B, determinism="fast")
+
+
+def qwen(record: Record) -> None:
+    measure(record, QWEN_30B, requests=500, gpu_memory_utilization=0.95)
+
+
+def transformers(record: Record) -> None:
     import torch
     import transformers
 
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**LLAMA_8B), dtype="bfloat16")
-
-    def generate(seed: int, tokens: int) -> object:
-        ids = torch.tensor([prompt(PROMPT, seed)["prompt_token_ids"]], device="cuda")
+    def generate(model: Any, batch: int, seed: int, tokens: int) -> object:
+        ids = torch.tensor([one["prompt_token_ids"] for one in streams(batch, seed)], device="cuda")
         return model.generate(ids, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False).cpu()
 
-    each = token_seconds(generate, runs=1)
-    record(f"transformers {transformers.__version__}: batch 1", ms_per_token=1e3 * each)
-
-
-def run(record: Callable[..., None]) -> None:
-    for determinism in ("exact", "fast"):
-        measure(record, determinism=determinism)
-    measure_transformers(record)
+    for name, values in (("llama", LLAMA_8B), ("qwen", QWEN_30B)):
+        with torch.device("cuda"):
+            config = transformers.AutoConfig.for_model(**values)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16")
+        for batch in BATCHES:
+            each = token_seconds(functools.partial(generate, model, batch), runs=1, output=24)
+            record(f"{name}, batch {batch}", ms_per_step=1e3 * each, transformers=transformers.__version__)
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()

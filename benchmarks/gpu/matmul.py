@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.gpu.ceilings import copy_bandwidth
-from benchmarks.gpu.timing import Record, Timed, beside, indices, measure, normal
-from pallas_kernels import load
+from benchmarks.gpu.timing import Record, Timed, beside, indices, measure, normal, target
+from pallas_kernels.backends.triton import build
 from pallas_kernels.matmul.triton import xla_matmul
 
 
@@ -58,12 +58,12 @@ def timed(op: Callable[..., Array], matrix: Matrix, x: Array, weights: Array) ->
 
 
 def run(record: Record) -> None:
-    kernels, cases, work = load("triton"), {}, {}
+    kernels, cases, work = build(target()), {}, {}
     for role, matrix in LLAMA_8B.items():
         weights = stack(matrix)
         separate = [normal(weights.shape[1:], seed=seed, scale=matrix.inputs**-0.5) for seed in range(matrix.layers)]
         product = functools.partial(jnp.einsum, "tk,nk->tn", preferred_element_type=matrix.settings["out_dtype"])
-        for tokens in (16, 64, 256, 512) if matrix.role == "head" else (16, 64, 128, 256, 512, 2048, 8192):
+        for tokens in (16, 256) if matrix.role == "head" else (16, 128, 512, 2048, 8192):
             name, x = f"{role} {matrix.outputs}x{matrix.inputs}, {tokens} rows", normal((tokens, matrix.inputs))
             cases[name] = {
                 "triton": timed(kernels.matmul, matrix, x, weights),

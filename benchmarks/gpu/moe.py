@@ -1,15 +1,13 @@
-"""Mixture-of-experts dispatch beside `lax.ragged_dot` and torch's grouped matmul, with uniform random routing.
+"""The experts' grouped matmuls beside `lax.ragged_dot` and torch's, with uniform random routing.
 
-Every contender computes both products and the activation between them. Ours also gathers its rows and scatters its
-results; the others are given sorted rows. `dispatch_us` is all of ours: route, sort, both products and combine.
+Every contender computes both products and the activation between them. Triton's also gathers its rows and scatters its
+results; the others are given sorted rows. A `dispatch` is the whole op: route, sort, both products and combine.
 """
 
+import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +15,27 @@ import numpy as np
 from jax import Array, lax
 
 from benchmarks.gpu.ceilings import copy_bandwidth
-from benchmarks.gpu.timing import Record, Timed, normal, seconds
-from pallas_kernels.backends.triton import find_target
+from benchmarks.gpu.timing import Record, Timed, Timer, beside, measure, normal, target, torch_seconds
+from pallas_kernels import Kernels, Unavailable, load
+from pallas_kernels.backends import mosaic, triton
 from pallas_kernels.moe import triton as ops
+from pallas_kernels.moe.runs import Runs, lay_out
 from pallas_kernels.moe.tiles import choose_tiles
-from pallas_kernels.triton_support.target import Target
 
-MODELS = {"Mixtral-8x7B": (8, 2, 4096, 14336), "Qwen3-30B-A3B": (128, 8, 2048, 768)}
+
+class Layer(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+    def weights(self) -> tuple[Array, Array]:
+        shapes = (2 * self.intermediate, self.hidden), (self.hidden, self.intermediate)
+        gate_up, down = (normal((1, self.experts, *shape), seed=1, scale=shape[1] ** -0.5) for shape in shapes)
+        return gate_up, down
+
+
+MODELS = {"Mixtral-8x7B": Layer(8, 2, 4096, 14336), "Qwen3-30B-A3B": Layer(128, 8, 2048, 768)}
 TOKENS = (1, 64, 1024, 8192)
 RAGGED_DOT_BYTES = 2**32  # XLA masks a copy of the rows per expert; past this size it is left out
 ROWS_BY_OUTPUTS = lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
@@ -31,109 +43,92 @@ ROWS_BY_OUTPUTS = lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [
 
 class Routing(NamedTuple):
     logits: Array
+    choices: Array
     order: Array  # this and `spans` as `sort_by_expert` returns them
     spans: Array
 
 
-class Case(NamedTuple):
-    top_k: int
-    x: Array
-    gate_up: Array
-    down: Array
-    routings: list[Routing]
+def routings(layer: Layer, tokens: int) -> list[Routing]:
+    def one(seed: int) -> Routing:
+        logits = np.random.default_rng(seed).standard_normal((tokens, layer.experts), np.float32)
+        choices = np.argsort(-logits, axis=1)[:, : layer.top_k]
+        counts = np.bincount(choices.ravel(), minlength=layer.experts)
+        order, spans = np.argsort(choices.ravel(), kind="stable"), np.stack([np.cumsum(counts) - counts, counts])
+        return Routing(*jax.device_put((logits, *(a.astype(np.int32) for a in (choices, order, spans)))))
+
+    return [one(seed) for seed in range(8 if tokens < 1024 else 2)]
 
 
-def routing(tokens: int, experts: int, top_k: int, seed: int) -> Routing:
-    logits = np.random.default_rng(seed).standard_normal((tokens, experts), np.float32)
-    choices = np.argsort(-logits, axis=1)[:, :top_k].ravel()
-    counts = np.bincount(choices, minlength=experts)
-    order, spans = np.argsort(choices, kind="stable"), np.stack([np.cumsum(counts) - counts, counts])
-    return Routing(jnp.asarray(logits), jnp.asarray(order, jnp.int32), jnp.asarray(spans, jnp.int32))
+def dispatch(kernels: Kernels, x: Array, weights: tuple[Array, Array], routed: Routing, **settings: Any) -> Array:
+    routing = kernels.route(routed.logits, len(x), top_k=routed.choices.shape[1])
+    return kernels.apply_experts(x, *routing, *weights, 0, len(x), **settings)
 
 
-def contenders(target: Target, case: Case) -> dict[str, Callable[[], Callable[[], float]]]:
-    """Each compiles, and returns what measures its seconds per call."""
-    top_k, x, gate_up, down, routings = case
-    _, experts, hidden, intermediate = down.shape
-    first, second = choose_tiles(target, len(x) * top_k, experts, x.itemsize)
+def ours(layer: Layer, weights: tuple[Array, Array], routed: list[Routing]) -> dict[str, Timed | Timer]:
+    device, x = target(), normal((len(routed[0].logits), layer.hidden))
+    kernels, (first, second) = triton.build(device), choose_tiles(device, len(x) * layer.top_k, weights[1].shape, 2)
 
-    def products(x: Array, gate_up: Array, down: Array, routed: Routing) -> Array:
-        activations = ops.grouped_matmul(target, x, gate_up, 0, routed.order, routed.spans, first, activation="silu")
-        return ops.grouped_matmul(target, activations, down, 0, routed.order, routed.spans, second)
+    def products(x: Array, weights: tuple[Array, Array], one: Routing) -> Array:
+        inner = ops.grouped_matmul(device, x, weights[0], 0, one.order, one.spans, first, activation="silu")
+        return ops.grouped_matmul(device, inner, weights[1], 0, one.order, one.spans, second)
 
-    def dispatch(x: Array, gate_up: Array, down: Array, routed: Routing) -> Array:
-        choices, gates = ops.route(target, routed.logits, len(x), top_k=top_k)
-        return ops.apply_experts(target, x, choices, gates, gate_up, down, 0, len(x))
+    found: dict[str, Timed | Timer] = {"triton": Timed(products, (x, weights), routed)}
+    found["triton_dispatch"] = Timed(functools.partial(dispatch, kernels), (x, weights), routed)
+    with contextlib.suppress(Unavailable):
+        load("mosaic")
+        from pallas_kernels.moe.mosaic import grouped_matmul, tile_height
 
-    def ragged_dot(rows: Array, gate_up: Array, down: Array, routed: Routing) -> Array:
-        gate, up = jnp.split(lax.ragged_dot_general(rows, gate_up[0], routed.spans[1], ROWS_BY_OUTPUTS), 2, axis=1)
-        return lax.ragged_dot_general(jax.nn.silu(gate) * up, down[0], routed.spans[1], ROWS_BY_OUTPUTS)
+        def in_mosaic(rows: Array, weights: tuple[Array, Array], zero: Array, runs: Runs) -> Array:
+            return grouped_matmul(
+                grouped_matmul(rows, weights[0], zero, runs, activation="silu"), weights[1], zero, runs
+            )
 
-    rows = normal((len(x) * top_k, hidden))
-    found = {
-        "triton": Timed(products, (x, gate_up, down), routings).compile,
-        "dispatch": Timed(dispatch, (x, gate_up, down), routings).compile,
-    }
-    if experts * len(rows) * max(hidden, intermediate) * x.itemsize <= RAGGED_DOT_BYTES:
-        found["ragged_dot"] = Timed(ragged_dot, (rows, gate_up, down), routings).compile
-    if importlib.util.find_spec("torch"):
-        found["torch"] = functools.partial(torch_grouped_mm, rows, case)
+        height = tile_height(len(x) * layer.top_k, layer.experts)
+        runs = [jax.jit(lay_out, static_argnums=(2, 3))(one.choices, len(x), layer.experts, height) for one in routed]
+        arguments = normal((len(runs[0].sources), layer.hidden)), weights, jnp.zeros(1, jnp.int32)
+        found["mosaic"] = Timed(in_mosaic, arguments, runs)
+        found["mosaic_dispatch"] = Timed(functools.partial(dispatch, mosaic.with_mosaic(kernels)), (x, weights), routed)
     return found
 
 
-def torch_grouped_mm(sorted_rows: Array, case: Case) -> Callable[[], float]:
-    import torch
+def theirs(layer: Layer, weights: tuple[Array, Array], routed: list[Routing]) -> dict[str, Timed | Timer]:
+    rows = normal((routed[0].choices.size, layer.hidden))
 
-    def measure() -> float:
-        rows, gate_up, down = map(torch.from_dlpack, (sorted_rows, case.gate_up, case.down))
-        group_ends = [torch.tensor(np.cumsum(np.asarray(r.spans)[1], dtype=np.int32)).cuda() for r in case.routings]
+    def ragged_dot(weights: tuple[Array, Array], variant: tuple[Array, Array]) -> Array:
+        rows, sizes = variant  # each call has rows of its own, or XLA would merge their first products
+        gate, up = jnp.split(lax.ragged_dot_general(rows, weights[0][0], sizes, ROWS_BY_OUTPUTS), 2, axis=1)
+        return lax.ragged_dot_general(jax.nn.silu(gate) * up, weights[1][0], sizes, ROWS_BY_OUTPUTS)
 
-        def calls() -> None:
-            for ends in group_ends:
-                gate, up = torch._grouped_mm(rows, gate_up[0].mT, ends).chunk(2, dim=1)
-                torch._grouped_mm(torch.nn.functional.silu(gate) * up, down[0].mT, ends)
+    def grouped_mm() -> float:
+        import torch
 
-        def replay() -> SimpleNamespace:
-            graph.replay()
-            return SimpleNamespace(block_until_ready=torch.cuda.synchronize)
+        x, gate_up, down = map(torch.from_dlpack, (rows, *weights))
 
-        calls()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            calls()
-        return seconds(replay) / len(group_ends)
+        def call(ends: Any) -> None:
+            gate, up = torch._grouped_mm(x, gate_up[0].mT, ends).chunk(2, dim=1)
+            torch._grouped_mm(torch.nn.functional.silu(gate) * up, down[0].mT, ends)
 
-    return measure
+        ends = [torch.tensor(np.cumsum(np.asarray(one.spans)[1], dtype=np.int32)).cuda() for one in routed]
+        return torch_seconds([functools.partial(call, each) for each in ends])
+
+    found: dict[str, Timed | Timer] = {"torch": grouped_mm} if importlib.util.find_spec("torch") else {}
+    if layer.experts * len(rows) * max(layer.hidden, layer.intermediate) * rows.itemsize < RAGGED_DOT_BYTES:
+        found["ragged_dot"] = Timed(ragged_dot, (weights,), [(rows, one.spans[1]) for one in routed[:2]])
+    return found
 
 
 def run(record: Record) -> None:
-    target, cases = find_target(), {}
-    for model, (experts, top_k, hidden, intermediate) in MODELS.items():
-        gate_up = normal((1, experts, 2 * intermediate, hidden), seed=1, scale=hidden**-0.5)
-        down = normal((1, experts, hidden, intermediate), seed=2, scale=intermediate**-0.5)
+    cases, work = {}, {}
+    for model, layer in MODELS.items():
+        weights, per_expert = layer.weights(), 3 * layer.hidden * layer.intermediate
         for tokens in TOKENS:
-            routings = [routing(tokens, experts, top_k, seed) for seed in range(8 if tokens < 1024 else 2)]
-            cases[f"{model}, {tokens} tokens"] = Case(top_k, normal((tokens, hidden)), gate_up, down, routings)
-    with ThreadPoolExecutor() as pool:
-        timers = {
-            name: {who: pool.submit(build) for who, build in contenders(target, case).items()}
-            for name, case in cases.items()
-        }
-    record("copy of 2 GiB", gb_per_s=copy_bandwidth() / 1e9)
-    for name, case in cases.items():
-        times = {}
-        for who, timer in timers[name].items():
-            try:
-                times[who] = timer.result()()
-            except Exception as error:
-                record(f"{name}, {who}", error=repr(error)[:300])
-        if taken := times.get("triton"):
-            per_expert = (case.gate_up.size + case.down.size) // case.down.shape[1]
-            active = np.mean([np.count_nonzero(np.asarray(routed.spans)[1]) for routed in case.routings])
-            record(
-                name,
-                **{f"{who}_us": time * 1e6 for who, time in times.items()},
-                **{f"speed_vs_{who}": times[who] / taken for who in ("ragged_dot", "torch") if who in times},
-                tflops=2 * len(case.x) * case.top_k * per_expert / taken / 1e12,
-                share_of_copy=float(active * per_expert * case.down.itemsize / taken / copy_bandwidth()),
-            )
+            name, routed = f"{model}, {tokens} tokens", routings(layer, tokens)
+            cases[name] = ours(layer, weights, routed) | theirs(layer, weights, routed)
+            active = np.mean([np.count_nonzero(np.asarray(one.spans)[1]) for one in routed])
+            work[name] = 2 * tokens * layer.top_k * per_expert, 2 * float(active) * per_expert
+    for name, times in measure(cases, record):
+        (operations, read), rates = work[name], {}
+        for who in sorted(times.keys() & {"triton", "mosaic"}):
+            rates[f"{who}_tflops"] = operations / times[who] / 1e6
+            rates[f"{who}_share_of_copy"] = read / times[who] * 1e6 / copy_bandwidth()
+        record(name, **beside(times), **rates)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.gpu.timing import Record, Timed, beside, measure, normal
-from pallas_kernels import load
+from benchmarks.gpu.timing import Record, Timed, beside, measure, normal, target
+from pallas_kernels.backends.triton import build
 from pallas_kernels.sampling.noise import gumbel
 
 VOCABULARY = 128256
@@ -23,7 +23,7 @@ SETTINGS = {  # temperature, top-k, top-p
 
 
 def run(record: Record) -> None:
-    kernels, cases = load("triton"), {}
+    kernels, cases = build(target()), {}
     falling = (-1.5 * np.log(1 + np.random.default_rng(0).permutation(VOCABULARY))).astype(np.float32)
 
     def sample(settings: tuple[Array, ...], logits: Array) -> tuple[Array, Array]:
@@ -32,7 +32,7 @@ def run(record: Record) -> None:
     def draw(keys: Array, logits: Array) -> Array:
         return (logits + gumbel(keys, VOCABULARY)).argmax(axis=1)
 
-    for rows in (1, 64, 512):
+    for rows in (1, 512):
         flat = [normal((rows, VOCABULARY), jnp.float32, seed) for seed in range(16 if rows < 512 else 2)]
         peaked = [logits + falling for logits in flat]
         keys = jax.device_put(np.arange(2 * rows, dtype=np.uint32).reshape(rows, 2))

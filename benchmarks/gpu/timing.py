@@ -1,21 +1,35 @@
 """Times device work: several calls in one CUDA graph, replayed, so that the gaps between kernels count."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.backends.triton import find_target
 from pallas_kernels.sampling.noise import mix
 from pallas_kernels.selftest.timing import seconds
+from pallas_kernels.triton_support.target import Target
 
 Record = Callable[..., None]
-# Matmuls go to cuBLAS with its own choice of kernel, and even a short program becomes a graph.
-OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0, "xla_gpu_graph_min_graph_size": 1}
+Timer = Callable[[], float]  # measures the seconds per call
+# Matmuls go to cuBLAS with its own choice of kernel and are not merged, and even a short program becomes a graph.
+OPTIONS: dict[str, Any] = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
+
+def target() -> Target:
+    """Its launches do not overlap: like their baselines, kernels are timed one after another in a graph."""
+    return find_target(overlap=False)
 
 
 @dataclass
@@ -25,30 +39,48 @@ class Timed:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     variants: Sequence[Any]
-    options: dict[str, Any] = field(default_factory=lambda: OPTIONS)
+    like: Any = None  # calls with an equal value here have equal shapes, and share one program
 
-    def compile(self) -> Callable[[], float]:
-        """Returns what measures the seconds per call."""
+    def trace(self) -> Any:
         function = jax.jit(self.function)
 
         def calls(arguments: tuple[Any, ...], variants: Sequence[Any]) -> Array:
             results = lax.optimization_barrier([function(*arguments, variant) for variant in variants])
             return jnp.stack([x[(0,) * x.ndim].astype(jnp.float32) for x in jax.tree.leaves(results)])
 
-        program = jax.jit(calls).lower(self.arguments, self.variants).compile(self.options)
-        jax.block_until_ready(program(self.arguments, self.variants))  # loads the kernels and records the graph
-        return lambda: seconds(lambda: program(self.arguments, self.variants)) / len(self.variants)
+        return jax.jit(calls).trace(self.arguments, self.variants)
+
+    def seconds(self, program: Any) -> float:
+        return seconds(lambda: program(self.arguments, self.variants)) / len(self.variants)
 
 
-def measure(cases: dict[str, dict[str, Timed]], record: Record) -> Iterator[tuple[str, dict[str, float]]]:
-    """Compiles every case's contenders at once, then yields their microseconds. A failure is recorded and left out."""
-    with ThreadPoolExecutor() as pool:
-        compiled = {name: {who: pool.submit(t.compile) for who, t in case.items()} for name, case in cases.items()}
-    for name, contenders in compiled.items():
+def torch_seconds(calls: Sequence[Callable[[], Any]]) -> float:
+    import torch
+
+    def replay() -> SimpleNamespace:
+        graph.replay()
+        return SimpleNamespace(block_until_ready=torch.cuda.synchronize)
+
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return seconds(replay) / len(calls)
+
+
+def measure(cases: Mapping[str, Mapping[str, Timed | Timer]], record: Record) -> Iterator[tuple[str, dict[str, float]]]:
+    """Compiles every case's contenders, then yields their microseconds. A failure is recorded and left out."""
+    programs = {t.like or id(t): t for case in cases.values() for t in case.values() if isinstance(t, Timed)}
+    with ThreadPoolExecutor(1) as in_turn, ThreadPoolExecutor() as pool:  # Mosaic GPU is lowered in one thread only
+        traced = {key: in_turn.submit(timed.trace) for key, timed in programs.items()}
+        lowered = {key: in_turn.submit(lambda t: t.result().lower(), t) for key, t in traced.items()}
+        compiled = {key: pool.submit(lambda t: t.result().compile(OPTIONS), t) for key, t in lowered.items()}
+    for name, contenders in cases.items():
         times = {}
-        for who, future in contenders.items():
+        for who, t in contenders.items():
             try:
-                times[who] = future.result()() * 1e6
+                times[who] = 1e6 * (t.seconds(compiled[t.like or id(t)].result()) if isinstance(t, Timed) else t())
             except Exception as error:
                 record(f"{name}, {who}", error=repr(error)[:300])
         if "triton" in times:
@@ -56,7 +88,7 @@ def measure(cases: dict[str, dict[str, Timed]], record: Record) -> Iterator[tupl
 
 
 def beside(times: dict[str, float]) -> dict[str, float]:
-    """Every contender's time, and our speed as a multiple of theirs."""
+    """Every contender's time, and the Triton kernel's speed as a multiple of theirs."""
     ratios = {f"speed_vs_{who}": time / times["triton"] for who, time in times.items() if who != "triton"}
     return {f"{who}_us": time for who, time in times.items()} | ratios
 

@@ -26,11 +26,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from benchmarks.gpu import attention, candidates, matmul
-from benchmarks.gpu.timing import Timed, normal
+from benchmarks.gpu import candidates, matmul, moe, timing, workloads
+from benchmarks.gpu.timing import OPTIONS, Timed, normal
 from pallas_kernels import Unavailable
 from pallas_kernels.backends.triton import build, find_target
 from pallas_kernels.matmul import triton as kernel
+from pallas_kernels.moe.tiles import experts_key
 from pallas_kernels.sampling.noise import mix
 from pallas_kernels.triton_support import tile_sizes
 
@@ -57,25 +58,41 @@ def attention_trials(head_dim: int) -> Iterator[Trial]:
                 yield {"head_dim": head_dim, "order": order, "part": part, "tiles": tiles, "cases": cases}
 
 
+def experts_trials(layer: moe.Layer) -> Iterator[Trial]:
+    yield {"layer": layer, "tiles": "default", "cases": candidates.EXPERT_TOKENS[-1:]}
+    for tiles in candidates.EXPERTS:
+        loads = {count: count * layer.top_k / layer.experts for count in candidates.EXPERT_TOKENS}
+        if cases := [count for count, load in loads.items() if candidates.suits_experts(tiles[0], load)]:
+            yield {"layer": layer, "tiles": tiles, "cases": cases}
+
+
+@functools.lru_cache(maxsize=1)
+def experts_for(layer: moe.Layer) -> tuple[Array, Array]:
+    return layer.weights()
+
+
 @functools.lru_cache(maxsize=1)
 def weights_for(matrix: matmul.Matrix) -> Array:
-    attention.cache_for.cache_clear()  # attention's trials come first
+    workloads.cache_for.cache_clear()  # attention's trials come first
     return matmul.stack(matrix)
 
 
 def prepare(trial: Trial, case: Any) -> tuple[Timed, int]:
     """What to time, and how many rows of its result are real."""
-    target, tiles = dataclasses.replace(find_target(), tuned={}), trial["tiles"]
+    target, tiles = dataclasses.replace(timing.target(), tuned={}), trial["tiles"]
     if matrix := trial.get("matrix"):
         ours = functools.partial(kernel.matmul, target, tiles=None if isinstance(tiles, str) else tiles)
         op: Callable[..., Array] = kernel.xla_matmul if tiles == "xla" else ours
         return matmul.timed(op, matrix, normal((case, matrix.inputs)), weights_for(matrix)), case
+    if layer := trial.get("layer"):
+        dispatch = functools.partial(moe.dispatch, build(target), tiles=None if tiles == "default" else tiles)
+        return Timed(dispatch, (normal((case, layer.hidden)), experts_for(layer)), moe.routings(layer, case)), case
     plain = tile_sizes.attention_sizes(target, trial["head_dim"], 2).narrow
     sizes = {"keys": trial["order"][0], "split": trial["order"][1], "narrow": plain, "wide": plain}
     sizes |= {} if tiles == "default" else {trial["part"]: tiles}
     kernels = build(dataclasses.replace(target, tuned={"attention": {str(trial["head_dim"]): sizes}}))
-    workload = attention.WORKLOADS[case]
-    return attention.timed(kernels, workload, trial["head_dim"]), sum(workload.counts)
+    workload = workloads.WORKLOADS[case]
+    return workloads.timed(kernels, workload, trial["head_dim"]), sum(workload.counts)
 
 
 @jax.jit
@@ -88,9 +105,12 @@ def check(trial: Trial, case: Any) -> tuple[Trial, Callable[[], float]]:
     """Compiles a case and runs it once. Returns checksums of its first rows, and what times it."""
     timed, rows = prepare(trial, case)
     arguments = (*timed.arguments, timed.variants[0])
-    sums = np.asarray(row_checksums(jax.jit(timed.function).lower(*arguments).compile(timed.options)(*arguments)))
+    sums = np.asarray(row_checksums(jax.jit(timed.function).lower(*arguments).compile(OPTIONS)(*arguments)))
+    program = timed.trace().lower().compile(OPTIONS)
     counts = {rows, *(count for count in candidates.ROW_COUNTS if count < rows)}
-    return {"rows": rows, "bits": {n: zlib.crc32(sums[:n].tobytes()) for n in counts}}, timed.compile()
+    return {"rows": rows, "bits": {n: zlib.crc32(sums[:n].tobytes()) for n in counts}}, functools.partial(
+        timed.seconds, program
+    )
 
 
 def work(trials: list[Trial], barrier: Any, log: Path) -> None:
@@ -118,16 +138,25 @@ def choose(results: list[Trial], tuned: dict[str, Any]) -> dict[str, Any]:
     results = [result for result in results if "error" not in result]
     for matrix in {tuple(result["matrix"]) for result in results if "matrix" in result}:
         tried, key = [r for r in results if tuple(r.get("matrix", ())) == matrix], tile_sizes.matmul_key(*matrix[:2])
-        expected = max((r for r in tried if r["tiles"] == "default"), key=lambda r: r["rows"])["bits"]
-        kept = [r for r in tried if isinstance(r["tiles"], list) and r["bits"].items() <= expected.items()]
-        best = {r["rows"]: r for r in sorted(kept, key=lambda r: -r["us"])}
+        best = fastest_with_every_bit(tried)
         tuned.setdefault("matmul", {})[key] = {str(rows): best[rows]["tiles"] for rows in sorted(best)}
         wins = [r["rows"] for r in tried if r["tiles"] == "xla" and r["us"] < 0.97 * best.get(r["rows"], r)["us"]]
         tuned.setdefault("xla_is_faster", {})[key] = sorted(wins)
+    for layer in {moe.Layer(*result["layer"]) for result in results if "layer" in result}:
+        best = fastest_with_every_bit([r for r in results if tuple(r.get("layer", ())) == layer])
+        key = experts_key(layer.experts, layer.hidden, layer.intermediate)
+        tuned.setdefault("experts", {})[key] = {str(rows * layer.top_k): best[rows]["tiles"] for rows in sorted(best)}
     for head_dim in {result["head_dim"] for result in results if "head_dim" in result}:
         if sizes := choose_attention([result for result in results if result.get("head_dim") == head_dim]):
             tuned.setdefault("attention", {})[str(head_dim)] = sizes
     return tuned
+
+
+def fastest_with_every_bit(tried: list[Trial]) -> dict[int, Trial]:
+    """By row count."""
+    expected = max((r for r in tried if r["tiles"] == "default"), key=lambda r: r["rows"])["bits"]
+    kept = [r for r in tried if isinstance(r["tiles"], list) and r["bits"].items() <= expected.items()]
+    return {r["rows"]: r for r in sorted(kept, key=lambda r: -r["us"])}
 
 
 def choose_attention(results: list[Trial]) -> dict[str, Any] | None:
@@ -156,6 +185,12 @@ def parse_matrix(text: str) -> matmul.Matrix:
     return matmul.Matrix(int(match[1]), int(match[2]), match[3] or "plain")
 
 
+def parse_layer(text: str) -> moe.Layer:
+    if not (match := re.fullmatch(r"([1-9]\d*)of([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not CHOSENofEXPERTSxHIDDENxINTERMEDIATE, as 8of128x2048x768 is")
+    return moe.Layer(int(match[2]), int(match[1]), int(match[3]), int(match[4]))
+
+
 def save(tuned: dict[str, Any], path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     text = json.dumps(tuned, indent=1, sort_keys=True)
@@ -170,6 +205,13 @@ def main() -> None:
         type=parse_matrix,
         default=list(matmul.LLAMA_8B.values()),
         help="such as 6144x4096 28672x4096:gated 128256x4096:head (default: Llama-3.1-8B's)",
+    )
+    parser.add_argument(
+        "--experts",
+        nargs="*",
+        type=parse_layer,
+        default=[moe.MODELS["Qwen3-30B-A3B"]],
+        help="such as 2of8x4096x14336 (default: Qwen3-30B-A3B's)",
     )
     parser.add_argument("--head-dims", nargs="*", type=int, default=[128])
     parser.add_argument(
@@ -186,6 +228,7 @@ def main() -> None:
 
     trials = [trial for head_dim in arguments.head_dims for trial in attention_trials(head_dim)]
     trials += [trial for matrix in arguments.matrices for trial in matmul_trials(matrix)]
+    trials += [trial for layer in arguments.experts for trial in experts_trials(layer)]
     jobs = max(arguments.jobs, 1)
     trials += [{"cases": ()}] * (-len(trials) % jobs)
     context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + arguments.seconds

@@ -1,7 +1,7 @@
 """Every program that the engine will ever run, compiled ahead of time so that no request waits for a compile."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -72,12 +72,15 @@ class Programs:
 
     def compile(self, keys: Sequence[Key]) -> dict[Key, Compiled]:
         """Traces in this thread while others compile, which needs no GIL."""
-        options = compiler_options(self.model.mesh.devices.flat[0].platform)
+        platform = self.model.mesh.devices.flat[0].platform
+        traced: Iterable[tuple[Key, Any]] = ((key, self._trace(*key)) for key in keys)
+        if platform == "gpu":  # tracing starts the kernels' own compiles, and lowering waits for them
+            traced = list(traced)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            futures = {key: pool.submit(self._lower(*key).compile, options) for key in keys}
+            futures = {key: pool.submit(each.lower().compile, compiler_options(platform)) for key, each in traced}
             return {key: future.result() for key, future in futures.items()}
 
-    def _lower(self, name: str, size: int) -> Any:
+    def _trace(self, name: str, size: int) -> Any:
         shapes, weights, state, replicated = self.shapes, self.model.weights, self._state, partition_spec()
 
         def host(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
@@ -115,7 +118,7 @@ class Programs:
         inputs = jax.tree.map(lambda array: array.sharding.spec, (state, *arguments))
         program = self._on_mesh(function, inputs, outputs)
         program.__name__ = f"{name}_{size}"  # as a profile shows it
-        return jax.jit(program, donate_argnums=0).lower(state, *arguments)
+        return jax.jit(program, donate_argnums=0).trace(state, *arguments)
 
     def _on_mesh(self, function: Any, inputs: Any, outputs: Any) -> Any:
         return jax.shard_map(function, mesh=self.model.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -93,7 +93,7 @@ def attention(
             first = jnp.maximum(block * pages, first_key(tile) // page_size)
 
             @pl.loop(first, jnp.minimum((block + 1) * pages, pl.cdiv(ends[tile], page_size)))
-            def _(page: Array) -> None:
+            def copy_page(page: Array) -> None:
                 source, target = cache.at[scalars[0], table[0, page]], buffers.at[buffer, page - block * pages]
                 getattr(pltpu.make_async_copy(source, target, arrived.at[buffer]), action)()
 
@@ -101,7 +101,7 @@ def attention(
         first_block, end_block = first // KEYS, pl.cdiv(end, KEYS)
 
         @pl.when(tile == 0)
-        def _() -> None:
+        def begin() -> None:
             next_buffer[0] = 0
             copy_pages(tile, table, first_block, 0, "start")
 

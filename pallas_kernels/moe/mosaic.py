@@ -50,8 +50,12 @@ def apply_experts(
             f"mosaic experts need sizes that are multiples of {DEPTH}, got {down.shape[2:]}; use the triton kernels"
         )
     experts = down.shape[1]
-    runs = lay_out(choices, rows, experts, ROWS if choices.size <= 48 * experts else 2 * ROWS)
+    runs = lay_out(choices, rows, experts, tile_height(choices.size, experts))
     return through_runs(grouped_matmul, runs, x, gates, (gate_up, down), layer, biases, activation)
+
+
+def tile_height(assignments: int, experts: int) -> int:
+    return ROWS if assignments <= 48 * experts else 2 * ROWS
 
 
 def grouped_matmul(

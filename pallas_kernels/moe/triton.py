@@ -1,7 +1,7 @@
 """Mixture-of-experts dispatch in Triton: route, sort, two grouped matmuls, combine.
 
-The sort is a counting sort with one program per expert. A grouped matmul has one program per (expert, row tile,
-column tile), enough for the worst routing; each finds its tile from the experts' counts, and spare ones exit at once.
+The sort is a counting sort with one program per expert. A grouped matmul has a task per (expert, row tile,
+column tile). Programs take tasks in turn, finding each from the experts' counts, and spare ones exit at once.
 The first gathers its rows from `x` and the second scatters its rows back, so nothing is permuted in a pass of its own.
 
 Order of sums: one accumulator walks a row's inputs in ascending order, 16 at a time on the tensor cores, whatever the
@@ -24,6 +24,7 @@ from pallas_kernels.triton_support.target import Read, Target, Window, Write, ch
 ROUTE_ROWS = 4
 SORT_BLOCK = 4096
 COMBINE_COLUMNS = 1024
+SHORT_TILE_PROGRAMS = 6  # per processor. One token in a padded step would leave thousands with nothing to do.
 
 
 def route(
@@ -70,7 +71,7 @@ def apply_experts(
         check_float(name, array.dtype)
     (tokens, top_k), (_, experts, hidden, _) = choices.shape, down.shape
     first, second = tiles or choose_tiles(
-        target, tokens * top_k, experts, max(a.dtype.itemsize for a in (x, gate_up, down))
+        target, tokens * top_k, down.shape, max(a.dtype.itemsize for a in (x, gate_up, down))
     )
     order, spans = sort_by_expert(target, choices, rows, experts)
     first_bias, second_bias = biases or (None, None)
@@ -130,6 +131,7 @@ def grouped_matmul(
         (layers * experts, outputs, inputs), (outputs * inputs, inputs, 1), (1, tiles.columns, tiles.depth)
     )
     row_tiles = min(len(order), (len(order) + experts * (tiles.rows - 1)) // tiles.rows)
+    tasks = row_tiles * triton.cdiv(outputs, tiles.columns)
     return target.launch(
         _grouped_matmul,
         Read(x, x_window if copy_x else None),
@@ -139,7 +141,7 @@ def grouped_matmul(
         order,
         spans,
         Write((len(order), outputs // (1 + gated)), x.dtype),
-        grid=(row_tiles * triton.cdiv(outputs, tiles.columns),),
+        grid=(tasks if tiles.rows > 32 else min(tasks, SHORT_TILE_PROGRAMS * target.processors),),
         warps=tiles.warps,
         stages=tiles.stages,
         EXPERTS=experts,
@@ -241,53 +243,53 @@ def _grouped_matmul(
     COLUMN_TILES: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     lane = tl.arange(0, EXPERT_LANES)
     programs = (tl.load(spans + EXPERTS + lane, lane < EXPERTS, 0) + ROWS - 1) // ROWS * COLUMN_TILES
-    finished = tl.cumsum(programs, 0) <= tl.program_id(0)
-    expert = tl.sum(finished.to(tl.int32))
-    if expert >= EXPERTS:
-        return
-    start, count = tl.load(spans + expert), tl.load(spans + EXPERTS + expert)
-    # Programs that run together share a band of row tiles and a few column tiles, which stay in L2.
-    program = tl.program_id(0) - tl.sum(tl.where(finished, programs, 0))
-    band, within = program // (BAND * COLUMN_TILES) * BAND, program % (BAND * COLUMN_TILES)
-    height = tl.minimum((count + ROWS - 1) // ROWS - band, BAND)
-    first_row, column_tile = (band + within % height) * ROWS, within // height
-
     GATED: tl.constexpr = ACTIVATION != ""
     HALVES: tl.constexpr = 2 if GATED else 1
     WIDTH: tl.constexpr = OUTPUTS // HALVES
     HALF: tl.constexpr = COLUMNS // HALVES
-    row, depth = first_row + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
-    column = (column_tile * COLUMNS + tl.arange(0, COLUMNS)) % OUTPUTS
-    real = (row < count)[:, None]
-    assignment = tl.load(order + start + row, row < count, 0)
-    source, target = (assignment // TOP_K, start + row) if GATED else (start + row, assignment)
-    matrix = tl.load(layer) * EXPERTS + expert
-    if not COPY_X:
-        x += source.to(tl.int64)[:, None] * INPUTS + depth
-    if not COPY_WEIGHTS:
-        weights += matrix.to(tl.int64) * OUTPUTS * INPUTS + (column[:, None] * INPUTS + depth)
+    ends = tl.cumsum(programs, 0)
+    for task in range(tl.program_id(0), tl.max(ends), tl.num_programs(0)):
+        finished = ends <= task
+        expert = tl.sum(finished.to(tl.int32))
+        start, count = tl.load(spans + expert), tl.load(spans + EXPERTS + expert)
+        # Programs that run together share a band of row tiles and a few column tiles, which stay in L2.
+        program = task - tl.sum(tl.where(finished, programs, 0))
+        band, within = program // (BAND * COLUMN_TILES) * BAND, program % (BAND * COLUMN_TILES)
+        height = tl.minimum((count + ROWS - 1) // ROWS - band, BAND)
+        first_row, column_tile = (band + within % height) * ROWS, within // height
 
-    total = tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
-    for at in range(0, INPUTS, DEPTH):
-        inside = depth < (INPUTS - at if INPUTS % DEPTH else DEPTH)
-        a = x.load([start + first_row, at]) if COPY_X else tl.load(x + at, real & inside, 0)
-        if COPY_WEIGHTS:
-            b = weights.load([matrix, column_tile * COLUMNS, at]).reshape(COLUMNS, DEPTH)
-        else:
-            b = tl.load(weights + at, inside, 0)
-        b = b.to(a.dtype)
-        left, right = (b, a) if TRANSPOSED else (a, b)
-        total = tl.dot(left, right.T, total, input_precision="ieee")
+        row, depth = first_row + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
+        column = (column_tile * COLUMNS + tl.arange(0, COLUMNS)) % OUTPUTS
+        real = (row < count)[:, None]
+        assignment = tl.load(order + start + row, row < count, 0)
+        source, target = (assignment // TOP_K, start + row) if GATED else (start + row, assignment)
+        matrix = tl.load(layer) * EXPERTS + expert
+        if not COPY_X:
+            x_rows = x + source.to(tl.int64)[:, None] * INPUTS + depth
+        if not COPY_WEIGHTS:
+            weight_rows = weights + matrix.to(tl.int64) * OUTPUTS * INPUTS + (column[:, None] * INPUTS + depth)
 
-    if TRANSPOSED:
-        total = total.T
-    if BIASED:
-        total += tl.load(bias + matrix * OUTPUTS + column % HALVES * WIDTH + column // HALVES)[None, :]
-    if GATED:
-        total = activate(total, ACTIVATION)
-    feature = column_tile * HALF + tl.arange(0, HALF)[None, :]
-    out += target.to(tl.int64)[:, None] * WIDTH + feature
-    tl.store(out, total.to(out.dtype.element_ty), real & (feature < WIDTH))
+        total = tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
+        for at in range(0, INPUTS, DEPTH):
+            inside = depth < (INPUTS - at if INPUTS % DEPTH else DEPTH)
+            a = x.load([start + first_row, at]) if COPY_X else tl.load(x_rows + at, real & inside, 0)
+            if COPY_WEIGHTS:
+                b = weights.load([matrix, column_tile * COLUMNS, at]).reshape(COLUMNS, DEPTH)
+            else:
+                b = tl.load(weight_rows + at, inside, 0)
+            b = b.to(a.dtype)
+            left, right = (b, a) if TRANSPOSED else (a, b)
+            total = tl.dot(left, right.T, total, input_precision="ieee")
+
+        if TRANSPOSED:
+            total = total.T
+        if BIASED:
+            total += tl.load(bias + matrix * OUTPUTS + column % HALVES * WIDTH + column // HALVES)[None, :]
+        if GATED:
+            total = activate(total, ACTIVATION)
+        feature = column_tile * HALF + tl.arange(0, HALF)[None, :]
+        results = out + target.to(tl.int64)[:, None] * WIDTH + feature
+        tl.store(results, total.to(out.dtype.element_ty), real & (feature < WIDTH))
 
 
 @triton.jit

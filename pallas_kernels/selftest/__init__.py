@@ -1,7 +1,8 @@
 """Compares a back end with the reference on the device at hand, and can time it."""
 
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from pallas_kernels import Kernels, load
 from pallas_kernels.selftest import timing
-from pallas_kernels.selftest.cases import Call, Case, Sizes, cases
+from pallas_kernels.selftest.cases import Case, Sizes, cases
 
 __all__ = ["Result", "Sizes", "check", "standard_sizes"]
 
@@ -23,6 +24,7 @@ class Result(NamedTuple):
     error: float | None = None  # the largest, as a share of the reference's largest value
     seconds: float | None = None
     roofline: float | None = None  # the least time that the device's measured ceilings allow, over `seconds`
+    reference_seconds: float | None = None  # of one call, its dispatch included
 
 
 def standard_sizes(kernels: Kernels, dtype: Any) -> Sizes:
@@ -37,49 +39,68 @@ def standard_sizes(kernels: Kernels, dtype: Any) -> Sizes:
     return Sizes(**shared, **model, **steps, experts=128, expert_mlp=768)  # type: ignore[arg-type]
 
 
-def check(kernels: Kernels, sizes: Sizes, *, timed: bool = False) -> Iterator[Result]:
-    """One result per case. A kernel that raises is a failure like any other."""
+def check(
+    kernels: Kernels, sizes: Sizes, *, timed: bool = False, ops: Collection[str] | None = None
+) -> Iterator[Result]:
+    """One result per case, of all ops or of `ops`. A kernel that raises is a failure like any other."""
     activations, reference = kernels.activation_dtype(sizes.dtype), load("reference")
-    tolerance = 4 * float(jnp.finfo(activations).eps) + 1e-4
-
-    def begin(case: Case, pool: ThreadPoolExecutor) -> Callable[[], Result]:
-        """Only compiling is left to other threads: Mosaic GPU must not be lowered in two at once."""
-        ours, theirs = case.prepare(kernels), case.prepare(reference)
-        programs = [pool.submit(_lower(call).compile) for call in (ours, theirs)]
-        if timed:
-            lowered, measure = timing.lower_timed(ours)
-            programs.append(pool.submit(lowered.compile))
-
-        def finish() -> Result:
-            error = _error(*(_run(p.result(), call) for p, call in zip(programs, (ours, theirs), strict=False)))
-            failure = "" if error <= tolerance else f"it differs from the reference by {error:.2g}"
-            if not timed:
-                return Result(case.op, case.shape, failure, error)
-            taken, most = measure(programs[2].result()), timing.ceilings(activations)
-            least = max(case.bytes / most.bytes_per_second, case.operations / most.operations_per_second)
-            return Result(case.op, case.shape, failure, error, taken, least / taken)
-
-        return finish
-
-    def guarded(case: Case, function: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return function(*arguments)
-        except Exception as error:
-            return Result(case.op, case.shape, f"{type(error).__name__}: {' '.join(str(error).split()):.300}")
-
+    trials = [_Trial(case) for case in cases(sizes, activations) if ops is None or case.op in ops]
+    # Tracing starts Triton's compiles, so it all comes first. Mosaic GPU is lowered in one thread only.
+    for trial in trials:
+        trial.attempt(trial.trace, kernels, reference, timed)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        begun = [(case, guarded(case, begin, case, pool)) for case in cases(sizes, activations)]
-    while begun:
-        case, rest = begun.pop(0)
-        yield rest if isinstance(rest, Result) else guarded(case, rest)
+        for trial in trials:
+            trial.attempt(trial.compile, pool)
+    while trials:
+        trial = trials.pop(0)
+        trial.attempt(trial.compare, 4 * float(jnp.finfo(activations).eps) + 1e-4)
+        if timed:
+            trial.attempt(trial.time, activations)
+        yield trial.result
 
 
-def _lower(call: Call) -> Any:
-    return jax.jit(call.function).lower(np.int32(0), call.state, *call.arguments)
+class _Trial:
+    """One case on its way. Its programs are ours, the reference's, and perhaps ours repeated for timing."""
 
+    def __init__(self, case: Case) -> None:
+        self.case, self.result = case, Result(case.op, case.shape, "")
 
-def _run(program: Any, call: Call) -> list[np.ndarray]:
-    return jax.device_get(jax.tree.leaves(program(np.int32(call.layers - 1), call.state, *call.arguments)[0]))
+    def attempt(self, stage: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if not self.result.failure:
+                stage(*arguments)
+        except Exception as error:
+            self.result = self.result._replace(failure=f"{type(error).__name__}: {' '.join(str(error).split()):.300}")
+
+    def trace(self, kernels: Kernels, reference: Kernels, timed: bool) -> None:
+        calls = [self.case.prepare(ops) for ops in (kernels, reference)]
+        self.calls = [call._replace(arguments=jax.device_put(call.arguments)) for call in calls]
+        self.programs = [jax.jit(c.function).trace(np.int32(0), c.state, *c.arguments) for c in self.calls]
+        if timed:
+            repeated, self.measure = timing.trace_timed(self.calls[0])
+            self.programs.append(repeated)
+
+    def compile(self, pool: ThreadPoolExecutor) -> None:
+        self.compiled = [pool.submit(traced.lower().compile) for traced in self.programs]
+
+    def run(self, which: int) -> list[Any]:
+        call, program = self.calls[which], self.compiled[which].result()
+        return jax.block_until_ready(
+            jax.tree.leaves(program(np.int32(call.layers - 1), call.state, *call.arguments)[0])
+        )
+
+    def compare(self, tolerance: float) -> None:
+        error = _error(*jax.device_get([self.run(0), self.run(1)]))
+        failure = "" if error <= tolerance else f"it differs from the reference by {error:.2g}"
+        self.result = self.result._replace(failure=failure, error=error)
+
+    def time(self, activations: np.dtype) -> None:
+        started = time.perf_counter()
+        self.run(1)
+        theirs = time.perf_counter() - started
+        ours, most = self.measure(self.compiled[2].result()), timing.ceilings(activations)
+        least = max(self.case.bytes / most.bytes_per_second, self.case.operations / most.operations_per_second)
+        self.result = self.result._replace(seconds=ours, roofline=least / ours, reference_seconds=theirs)
 
 
 def _error(ours: list[np.ndarray], theirs: list[np.ndarray]) -> float:

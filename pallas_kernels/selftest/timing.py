@@ -39,7 +39,7 @@ def seconds(call: Callable[[], Any], duration: float = 0.01) -> float:
     return statistics.median(mean_of(count) for _ in range(3))
 
 
-def lower_timed(call: Call) -> tuple[Any, Callable[[Any], float]]:
+def trace_timed(call: Call) -> tuple[Any, Callable[[Any], float]]:
     """A program to compile, and what then takes it and measures the seconds per call."""
     layers = [jnp.int32(i % call.layers) for i in range(max(CALLS, call.layers))]
     function = jax.jit(call.function)
@@ -51,7 +51,7 @@ def lower_timed(call: Call) -> tuple[Any, Callable[[Any], float]]:
             results.append(result)
         return state, [x[(0,) * x.ndim] for x in jax.tree.leaves(lax.optimization_barrier(results))]
 
-    copies, state = [jax.device_put(call.arguments)] * len(layers), [jax.tree.map(jnp.copy, call.state)]
+    copies, state = [call.arguments] * len(layers), [jax.tree.map(jnp.copy, call.state)]
 
     def measure(program: Any) -> float:
         def advance() -> Any:
@@ -60,7 +60,7 @@ def lower_timed(call: Call) -> tuple[Any, Callable[[Any], float]]:
 
         return seconds(advance) / len(layers)
 
-    return jax.jit(calls, donate_argnums=0).lower(state[0], layers, copies), measure
+    return jax.jit(calls, donate_argnums=0).trace(state[0], layers, copies), measure
 
 
 @functools.cache

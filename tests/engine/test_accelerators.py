@@ -74,7 +74,7 @@ def test_kernels_that_fail_are_replaced_loudly(checkpoint, monkeypatch, caplog, 
 
     def compile_early(model, shapes):
         programs = Programs(model, shapes)
-        programs._lower("forward", 16)
+        programs._trace("forward", 16)
         return programs
 
     monkeypatch.setattr(kernels, "choose", lambda *_: posing_as_tpu(**ops))

@@ -101,7 +101,7 @@ def test_a_token_has_the_same_bits_in_any_batch(kernels, dtype):
 def test_no_tuned_tile_size_changes_a_bit():
     layer = Experts(back_end("triton"), BF16, 2, 320, 136)
     batch = layer.tokens(20, 2)
-    pairs = [*(pair for _, *pair in tiles.H100), (tiles.SMALL, tiles.SMALL)]
+    pairs = [*(pair for _, *pair in tiles.HOPPER), (tiles.SMALL, tiles.SMALL)]
     first, *others = (layer.apply(*batch, tiles=tuple(pair)) for pair in pairs)
     for other in others:
         assert_same_bits(other, first)
