@@ -15,10 +15,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.gpu.ceilings import copy_bandwidth
-from benchmarks.gpu.timing import Record, Timed, Timer, beside, measure, normal, target, torch_seconds
+from benchmarks.gpu.timing import Record, Timed, Timer, beside, measure, normal, torch_seconds
 from benchmarks.gpu.workloads import HEADS, KV_HEADS, WORKLOADS, Workload, batch_of
 from pallas_kernels import Kernels, Unavailable, load
-from pallas_kernels.backends import mosaic, triton
 
 HEAD_DIM, PAGE_SIZE, PAGES = 128, 128, 4096
 CALLS = {16: 32, 512: 8, 8192: 8}  # per graph, by token bucket
@@ -62,10 +61,9 @@ def dense(workload: Workload) -> dict[str, Timed | Timer]:
 
 
 def run(record: Record) -> None:
-    back_ends = [triton.build(target())]
+    back_ends = [load("triton")]
     with contextlib.suppress(Unavailable):
-        load("mosaic")
-        back_ends.append(mosaic.with_mosaic(back_ends[0]))
+        back_ends.append(load("mosaic"))
     cache, cases = normal((1, PAGES, KV_HEADS, 2, PAGE_SIZE, HEAD_DIM), seed=1), {}
     for name, workload in WORKLOADS.items():
         is_dense = len(set(workload.lengths)) == 1 and workload.counts[0] in (1, workload.lengths[0])

@@ -28,6 +28,17 @@ MATMUL = (
     MatmulTiles(128, 256, 64, 8, 3, persistent=True),
     MatmulTiles(128, 256, 64, 8, 4, persistent=True),
 )
+DECODE = (  # for `tune_decode`. The first leaves room for a neighbour on its processor.
+    MatmulTiles(16, 32, 256, 2, 4),
+    MatmulTiles(16, 16, 256, 2, 4),
+    MatmulTiles(16, 32, 128, 2, 5),
+    MatmulTiles(16, 32, 256, 2, 8),
+    MatmulTiles(16, 32, 256, 4, 5, copy_engine=False),
+    MatmulTiles(16, 64, 128, 4, 3, transposed=True),
+    MatmulTiles(16, 64, 128, 4, 5, transposed=True),
+    MatmulTiles(16, 64, 256, 4, 5, transposed=True),
+)
+PREFETCHES = (0, 256, 512, 1024, 2048)
 EXPERT_TOKENS = (16, 64, 256, 512, 1024, 2048, 8192)
 EXPERTS = (  # for the two products
     (Tiles(16, 32, 256, 2, 4), Tiles(16, 128, 128, 4, 4, transposed=True)),

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.gpu.ceilings import copy_bandwidth
-from benchmarks.gpu.timing import Record, Timed, beside, indices, measure, normal, target
-from pallas_kernels.backends.triton import build
+from benchmarks.gpu.timing import Record, Timed, beside, indices, measure, normal
+from pallas_kernels import load
 from pallas_kernels.matmul.triton import xla_matmul
 
 
@@ -58,7 +58,7 @@ def timed(op: Callable[..., Array], matrix: Matrix, x: Array, weights: Array) ->
 
 
 def run(record: Record) -> None:
-    kernels, cases, work = build(target()), {}, {}
+    kernels, cases, work = load("triton"), {}, {}
     for role, matrix in LLAMA_8B.items():
         weights = stack(matrix)
         separate = [normal(weights.shape[1:], seed=seed, scale=matrix.inputs**-0.5) for seed in range(matrix.layers)]

@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array, lax
 
 from benchmarks.gpu.ceilings import copy_bandwidth
-from benchmarks.gpu.timing import Record, Timed, Timer, beside, measure, normal, target, torch_seconds
+from benchmarks.gpu.timing import Record, Timed, Timer, beside, measure, normal, torch_seconds
 from pallas_kernels import Kernels, Unavailable, load
-from pallas_kernels.backends import mosaic, triton
+from pallas_kernels.backends import triton
 from pallas_kernels.moe import triton as ops
 from pallas_kernels.moe.runs import Runs, lay_out
 from pallas_kernels.moe.tiles import choose_tiles
@@ -65,7 +65,7 @@ def dispatch(kernels: Kernels, x: Array, weights: tuple[Array, Array], routed: R
 
 
 def ours(layer: Layer, weights: tuple[Array, Array], routed: list[Routing]) -> dict[str, Timed | Timer]:
-    device, x = target(), normal((len(routed[0].logits), layer.hidden))
+    device, x = triton.find_target(), normal((len(routed[0].logits), layer.hidden))
     kernels, (first, second) = triton.build(device), choose_tiles(device, len(x) * layer.top_k, weights[1].shape, 2)
 
     def products(x: Array, weights: tuple[Array, Array], one: Routing) -> Array:
@@ -75,7 +75,7 @@ def ours(layer: Layer, weights: tuple[Array, Array], routed: list[Routing]) -> d
     found: dict[str, Timed | Timer] = {"triton": Timed(products, (x, weights), routed)}
     found["triton_dispatch"] = Timed(functools.partial(dispatch, kernels), (x, weights), routed)
     with contextlib.suppress(Unavailable):
-        load("mosaic")
+        hopper = load("mosaic")
         from pallas_kernels.moe.mosaic import grouped_matmul, tile_height
 
         def in_mosaic(rows: Array, weights: tuple[Array, Array], zero: Array, runs: Runs) -> Array:
@@ -87,7 +87,7 @@ def ours(layer: Layer, weights: tuple[Array, Array], routed: list[Routing]) -> d
         runs = [jax.jit(lay_out, static_argnums=(2, 3))(one.choices, len(x), layer.experts, height) for one in routed]
         arguments = normal((len(runs[0].sources), layer.hidden)), weights, jnp.zeros(1, jnp.int32)
         found["mosaic"] = Timed(in_mosaic, arguments, runs)
-        found["mosaic_dispatch"] = Timed(functools.partial(dispatch, mosaic.with_mosaic(kernels)), (x, weights), routed)
+        found["mosaic_dispatch"] = Timed(functools.partial(dispatch, hopper), (x, weights), routed)
     return found
 
 

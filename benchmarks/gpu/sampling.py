@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.gpu.timing import Record, Timed, beside, measure, normal, target
-from pallas_kernels.backends.triton import build
+from benchmarks.gpu.timing import Record, Timed, beside, measure, normal
+from pallas_kernels import load
 from pallas_kernels.sampling.noise import gumbel
 
 VOCABULARY = 128256
@@ -23,7 +23,7 @@ SETTINGS = {  # temperature, top-k, top-p
 
 
 def run(record: Record) -> None:
-    kernels, cases = build(target()), {}
+    kernels, cases = load("triton"), {}
     falling = (-1.5 * np.log(1 + np.random.default_rng(0).permutation(VOCABULARY))).astype(np.float32)
 
     def sample(settings: tuple[Array, ...], logits: Array) -> tuple[Array, Array]:

@@ -11,10 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.backends.triton import find_target
 from pallas_kernels.sampling.noise import mix
 from pallas_kernels.selftest.timing import seconds
-from pallas_kernels.triton_support.target import Target
 
 Record = Callable[..., None]
 Timer = Callable[[], float]  # measures the seconds per call
@@ -25,11 +23,6 @@ OPTIONS: dict[str, Any] = {
     "xla_gpu_dot_merger_threshold_mb": 0,
     "xla_gpu_graph_min_graph_size": 1,
 }
-
-
-def target() -> Target:
-    """Its launches do not overlap: like their baselines, kernels are timed one after another in a graph."""
-    return find_target(overlap=False)
 
 
 @dataclass

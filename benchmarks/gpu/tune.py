@@ -26,7 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from benchmarks.gpu import candidates, matmul, moe, timing, workloads
+from benchmarks.gpu import candidates, matmul, moe, workloads
 from benchmarks.gpu.timing import OPTIONS, Timed, normal
 from pallas_kernels import Unavailable
 from pallas_kernels.backends.triton import build, find_target
@@ -79,7 +79,7 @@ def weights_for(matrix: matmul.Matrix) -> Array:
 
 def prepare(trial: Trial, case: Any) -> tuple[Timed, int]:
     """What to time, and how many rows of its result are real."""
-    target, tiles = dataclasses.replace(timing.target(), tuned={}), trial["tiles"]
+    target, tiles = dataclasses.replace(find_target(), tuned={}), trial["tiles"]
     if matrix := trial.get("matrix"):
         ours = functools.partial(kernel.matmul, target, tiles=None if isinstance(tiles, str) else tiles)
         op: Callable[..., Array] = kernel.xla_matmul if tiles == "xla" else ours

@@ -35,7 +35,7 @@ def selftest(
     missing = []
     for name in names:
         try:
-            ops = pallas_kernels.load(name)
+            ops = pallas_kernels.load(name, layer_bytes=2**30)
         except pallas_kernels.Unavailable as error:
             missing.append(f"cannot use the {name} kernels: {error}")
             continue

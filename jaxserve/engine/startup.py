@@ -52,10 +52,10 @@ def start(config: EngineConfig) -> Parts:
     spec = config.mesh if config.tensor_parallel_size is None else f"tensor={config.tensor_parallel_size}"
     mesh = devices.open_mesh(spec, config.gpu_memory_utilization)
     exact = config.determinism == "exact"
-    chosen = kernels.choose(config.kernels, mesh, exact)
     folder = hub.fetch(config.model, config.revision, ["config.json", "generation_config.json", *TOKENIZER_FILES])
     settings = read_json(folder / "config.json")
     model_config, dtype = families.configure(settings), _dtype(config.dtype, settings)
+    chosen = kernels.choose(config.kernels, mesh, exact, model_config.active_per_layer * dtype.itemsize // mesh.size)
     tokenizer = load_tokenizer(folder, chat_template=config.chat_template, required=not dummy)
     eos_token_ids = _eos_token_ids(folder, settings, tokenizer, model_config.vocab_size)
     device = mesh.devices.flat[0]
@@ -88,7 +88,7 @@ def start(config: EngineConfig) -> Parts:
     logger.info("Loading %s as %s on %s, mesh %s", config.model, dtype, device.device_kind, sharding.describe(mesh))
     with ThreadPoolExecutor(1) as pool:
         weights_identity = pool.submit(checkpoint.identity if checkpoint else lambda: "dummy")
-        model, runner = kernels.with_fallback(chosen, exact, check, build)
+        model, runner = kernels.with_fallback(chosen, check, build)
     ops, shapes = model.kernels, runner.shapes
 
     arithmetic = [NUMERICS_VERSION, jaxlib.__version__, ops.name, ops.numerics, devices.device_identity(device)]

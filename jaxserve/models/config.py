@@ -129,5 +129,11 @@ class ModelConfig:
         return len(self.windows)
 
     @property
+    def active_per_layer(self) -> int:
+        """How many weights one token is multiplied by in a layer."""
+        mlp = 3 * self.mlp_size * (self.experts.top_k if self.experts else 1)
+        return self.hidden_size * (2 * (self.heads + self.kv_heads) * self.head_dim + mlp)
+
+    @property
     def max_positions(self) -> int:
         return min(rotary.max_positions for rotary in self.rotaries)

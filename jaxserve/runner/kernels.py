@@ -20,11 +20,10 @@ logger = logging.getLogger("jaxserve")
 T = TypeVar("T")
 
 VERIFIED = {"cpu": "cpu", "gpu": "triton"}  # the fastest back end that has been run on each kind of device
-FALLBACKS = {"mosaic": "triton", "triton": "reference", "tpu": "reference"}
 REFERENCE_COST = "Using the reference kernels, which are right but decode several times slower"
 
 
-def choose(name: str, mesh: Mesh, exact: bool) -> Kernels:
+def choose(name: str, mesh: Mesh, exact: bool, layer_bytes: int) -> Kernels:
     kind = mesh.devices.flat[0].platform
     default = VERIFIED.get(kind, "reference")
     if name not in ("auto", "reference") and pallas_kernels.PLATFORMS[name] != kind:
@@ -32,7 +31,7 @@ def choose(name: str, mesh: Mesh, exact: bool) -> Kernels:
     if (name, kind) == ("auto", "tpu"):
         logger.warning("%s: kernels=tpu has been compiled for TPUs, but not yet run on one", REFERENCE_COST)
     try:
-        return pallas_kernels.load(default if name == "auto" else name, exact=exact)
+        return pallas_kernels.load(default if name == "auto" else name, exact=exact, layer_bytes=layer_bytes)
     except pallas_kernels.Unavailable as error:
         if name != "auto":
             raise ConfigError(f"cannot use the {name} kernels: {error}") from None
@@ -40,9 +39,9 @@ def choose(name: str, mesh: Mesh, exact: bool) -> Kernels:
         return pallas_kernels.load("reference")
 
 
-def with_fallback(kernels: Kernels, exact: bool, check: Callable[[Kernels], str], build: Callable[[Kernels], T]) -> T:
+def with_fallback(kernels: Kernels, check: Callable[[Kernels], str], build: Callable[[Kernels], T]) -> T:
     """`build(kernels)`, or the same with the next back end if they fail `check` or make `build` raise."""
-    while kernels.name in FALLBACKS:
+    while kernels.fallback:
         try:
             if not (failure := check(kernels)):
                 return build(kernels)
@@ -50,13 +49,13 @@ def with_fallback(kernels: Kernels, exact: bool, check: Callable[[Kernels], str]
             if isinstance(error, JaxserveError | MemoryError | OSError) or "Out of memory" in str(error):
                 raise
             failure = f"{type(error).__name__}: {error!s:.1000}"
+        failed, kernels = kernels, kernels.fallback()
         logger.error(
-            "THE %s KERNELS FAILED, so the engine falls back to the %s kernels, with another fingerprint and perhaps "
-            "far less speed. `jaxserve selftest` shows more. The cause: %s",
-            *(kernels.name.upper(), FALLBACKS[kernels.name], failure),
+            "THE %s KERNELS FAILED, so the engine falls back to the %s kernels (%s), with another fingerprint and "
+            "perhaps far less speed. `jaxserve selftest` shows more. The cause: %s",
+            *(failed.name.upper(), kernels.name, kernels.numerics, failure),
         )
         gc.collect()  # frees the weights that were packed for them
-        kernels = pallas_kernels.load(FALLBACKS[kernels.name], exact=exact)
     return build(kernels)
 
 

@@ -37,10 +37,14 @@ class Kernels:
     activation_dtype: Callable[[np.dtype], np.dtype]  # what the ops take and return, given the weights' dtype
     page_size: int = 16  # the page size that the ops are tuned for; any power of two from 16 to 256 works
     unrolled_tokens: int = 0  # steps up to this size are so short that a loop over the layers would show
+    fallback: Callable[[], "Kernels"] | None = None  # for an accelerator's kernels: what to use if they fail a check
 
 
-def load(name: str, *, exact: bool = True) -> Kernels:
-    """Returns a back end, or raises `Unavailable`. Without `exact` it may trade batch invariance for speed."""
+def load(name: str, *, exact: bool = True, layer_bytes: int = 0) -> Kernels:
+    """Returns a back end, or raises `Unavailable`. Without `exact` it may trade batch invariance for speed.
+
+    `layer_bytes`, the weights that a token reads in one layer on one device, tells a GPU how best to launch.
+    """
     if name not in BACKENDS:
         raise ValueError(f"unknown kernels {name!r}; choose from {', '.join(BACKENDS)}")
-    return importlib.import_module(f"pallas_kernels.backends.{name}").load(exact=exact)
+    return importlib.import_module(f"pallas_kernels.backends.{name}").load(exact=exact, layer_bytes=layer_bytes)

@@ -25,7 +25,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return call("allocate", jax.ShapeDtypeStruct(shape, dtype), ())
 
 
-def load(*, exact: bool = True, isa: str | None = None) -> Kernels:
+def load(*, exact: bool = True, layer_bytes: int = 0, isa: str | None = None) -> Kernels:
     """`isa` forces one of `instruction_sets()`; the default is the fastest. These kernels are always exact."""
     available = instruction_sets()
     isa = isa or available[-1]

@@ -9,15 +9,14 @@ from pallas_kernels.backends import Kernels, Unavailable, triton
 OLDEST_JAX = (0, 11, 2)
 
 
-def load(*, exact: bool = True) -> Kernels:
+def load(*, exact: bool = True, layer_bytes: int = 0) -> Kernels:
     check_jax()
-    target = triton.find_target()
-    if target.capability != 90:
+    if triton.find_target().capability != 90:
         raise Unavailable(
             f"the mosaic kernels need a Hopper GPU (H100, H200), not {jax.local_devices()[0].device_kind}; "
             "use the triton kernels"
         )
-    return with_mosaic(triton.build(target, exact=exact))
+    return with_mosaic(triton.load(exact=exact, layer_bytes=layer_bytes))
 
 
 def check_jax() -> None:
@@ -40,4 +39,5 @@ def with_mosaic(kernels: Kernels) -> Kernels:
         apply_experts=moe.apply_experts,
         plan_attention=mosaic_plan.plan_attention,
         attention=mosaic.attention,
+        fallback=lambda: kernels,
     )

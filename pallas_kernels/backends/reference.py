@@ -13,7 +13,7 @@ from pallas_kernels.rotary import reference as rotary
 from pallas_kernels.sampling import reference as sampling
 
 
-def load(*, exact: bool = True) -> Kernels:
+def load(*, exact: bool = True, layer_bytes: int = 0) -> Kernels:
     return Kernels(
         name="reference",
         numerics="xla",

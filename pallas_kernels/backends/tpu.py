@@ -11,7 +11,7 @@ from pallas_kernels.backends import Kernels, Unavailable, reference
 MATMUL_ROWS = 256  # at a time: each tile reads the weights again, so it has to be tall enough to hide that
 
 
-def load(*, exact: bool = True) -> Kernels:
+def load(*, exact: bool = True, layer_bytes: int = 0) -> Kernels:
     if (device := jax.local_devices()[0]).platform != "tpu":
         raise Unavailable(
             f"the tpu kernels need a TPU, but JAX runs on {device.device_kind}. "
@@ -36,4 +36,5 @@ def build() -> Kernels:
         attention=attention.attention,
         activation_dtype=np.dtype,
         page_size=128,
+        fallback=reference.load,
     )

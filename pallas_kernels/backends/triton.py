@@ -1,23 +1,30 @@
 """The back end for NVIDIA GPUs from Ampere on: Triton kernels, called through jax-triton."""
 
+import dataclasses
 import functools
+import math
 
 import jax
 import numpy as np
 from jax import lax
 
-from pallas_kernels.backends import Kernels, Unavailable
+from pallas_kernels.backends import Kernels, Unavailable, reference
 from pallas_kernels.triton_support import tile_sizes
 from pallas_kernels.triton_support.target import Target
 
 INSTALL = 'install them with: pip install ".[cuda]"'
 
 
-def load(*, exact: bool = True) -> Kernels:
-    return build(find_target(), exact=exact)
+def load(*, exact: bool = True, layer_bytes: int = 0) -> Kernels:
+    """Launches that overlap cannot be replayed from a graph, so they pay only if a layer outlasts the host's work."""
+    in_graphs = find_target()
+    kernels = build(in_graphs, exact=exact)
+    if layer_bytes < in_graphs.tuned.get("overlap_from", math.inf) or not (target := find_target(overlap=True)).overlap:
+        return kernels
+    return dataclasses.replace(build(target, exact=exact), fallback=lambda: kernels)
 
 
-def find_target(*, overlap: bool = True) -> Target:
+def find_target(*, overlap: bool = False) -> Target:
     """Describes this process's first GPU, or raises `Unavailable`. Launches overlap if they can and `overlap`."""
     device = jax.local_devices()[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
@@ -62,10 +69,11 @@ def build(target: Target, *, exact: bool = True) -> Kernels:
     from pallas_kernels.rotary import triton as rotary
     from pallas_kernels.sampling import triton as sampling
 
+    mode = ("exact" if exact else "fast") + ", overlapped" * target.overlap
     orders = {dim: (sizes["keys"], sizes["split"]) for dim, sizes in sorted(target.tuned.get("attention", {}).items())}
     return Kernels(
         name="triton",
-        numerics=f"triton {triton.__version__}, sm_{target.capability}, {'exact' if exact else 'fast'}, keys {orders}",
+        numerics=f"triton {triton.__version__}, sm_{target.capability}, {mode}, keys {orders}",
         pack=matmul.pack,
         matmul=functools.partial(matmul.matmul if exact else matmul.fastest_matmul, target),
         take_rows=matmul.take_rows,
@@ -81,4 +89,5 @@ def build(target: Target, *, exact: bool = True) -> Kernels:
         activation_dtype=np.dtype,
         page_size=128,
         unrolled_tokens=512,
+        fallback=reference.load,
     )

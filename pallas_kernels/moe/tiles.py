@@ -36,9 +36,8 @@ def choose_tiles(target: Target, assignments: int, down_shape: tuple[int, ...], 
     """Those in the device's tuned file, or the defaults."""
     if itemsize > 2:
         return FLOAT32, FLOAT32
-    if measured := target.tuned.get("experts", {}).get(experts_key(*down_shape[1:])):
-        first, second = at_least(measured, assignments)
-        return Tiles(*first), Tiles(*second)
+    if measured := at_least(target.tuned.get("experts", {}).get(experts_key(*down_shape[1:]), {}), assignments):
+        return Tiles(*measured[0]), Tiles(*measured[1])
     if target.capability != 90:
         return SMALL, SMALL
     return next((first, second) for most, first, second in HOPPER if not most or assignments <= most * down_shape[1])

@@ -73,16 +73,15 @@ def matmul_key(outputs: int, inputs: int) -> str:
 
 
 def at_least(measured: dict[str, Any], rows: int) -> Any:
-    """The entry for the fewest rows that are enough, or else for the most."""
-    counts = sorted(map(int, measured))
-    return measured[str(next((count for count in counts if count >= rows), counts[-1]))]
+    """The entry for the fewest rows that are enough, or None."""
+    return next((measured[count] for count in sorted(measured, key=int) if int(count) >= rows), None)
 
 
 def matmul_tiles(target: Target, tokens: int, outputs: int, inputs: int, itemsize: int) -> MatmulTiles:
     if itemsize == 4:
         return MatmulTiles(16 if tokens <= 64 else 64, 32 if tokens <= 64 else 64, 32, 4, 3, copy_engine=False)
-    if measured := target.tuned.get("matmul", {}).get(matmul_key(outputs, inputs)):
-        return MatmulTiles(*at_least(measured, tokens))
+    if measured := at_least(target.tuned.get("matmul", {}).get(matmul_key(outputs, inputs), {}), tokens):
+        return MatmulTiles(*measured)
     ladder = HOPPER_LADDER if target.capability == 90 else LADDER
     for tiles in ladder:
         count = -(-tokens // tiles.rows) * -(-outputs // tiles.columns)

@@ -51,7 +51,9 @@ def running_on_mesh(name):
 
 
 def posing_as_tpu(**ops):
-    return dataclasses.replace(pallas_kernels.load("reference"), name="tpu", **ops)
+    return dataclasses.replace(
+        pallas_kernels.load("reference"), name="tpu", fallback=lambda: pallas_kernels.load("reference"), **ops
+    )
 
 
 def wrong_experts(*arguments, **settings):
@@ -95,4 +97,4 @@ def test_a_fault_that_other_kernels_would_share_is_not_hidden(error):
             raise error
 
     with pytest.raises(type(error)):
-        kernels.with_fallback(posing_as_tpu(), True, lambda _: "", build)
+        kernels.with_fallback(posing_as_tpu(), lambda _: "", build)
