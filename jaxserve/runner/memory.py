@@ -15,7 +15,7 @@ SCRATCH_COPIES = 2  # a step in flight and the one queued behind it
 def page_bytes(model: LoadedModel, page_size: int) -> int:
     """Of one page, on each device."""
     segments = model.assemble(model.weights).segments
-    return sum(math.prod(cache_shape(segment.spec, 1, page_size)) for segment in segments) * model.dtype.itemsize
+    return sum(math.prod(cache_shape(s.spec, 1, page_size, model.kernels)) for s in segments) * model.dtype.itemsize
 
 
 def count_pages(model: LoadedModel, shapes: Shapes, free: int, wanted: int | None) -> int:

@@ -37,9 +37,9 @@ def state_specs(segments: int) -> Any:
     return State(*[replicated] * len(State._fields))._replace(caches=(partition_spec(*CACHE_AXES),) * segments)  # type: ignore[arg-type]
 
 
-def cache_shape(spec: AttentionSpec, pages: int, page_size: int) -> tuple[int, ...]:
+def cache_shape(spec: AttentionSpec, pages: int, page_size: int, kernels: Kernels) -> tuple[int, ...]:
     """Per shard."""
-    return (spec.layers, pages, spec.kv_heads, 2, page_size, spec.head_dim)
+    return (spec.layers, pages, spec.kv_heads, 2, page_size, spec.head_dim + -spec.head_dim % kernels.head_alignment)
 
 
 def new_state(
@@ -47,7 +47,9 @@ def new_state(
 ) -> State:
     slots = shapes.max_sequences + 1
     return State(
-        caches=tuple(kernels.allocate(cache_shape(spec, shapes.num_pages, shapes.page_size), dtype) for spec in specs),
+        caches=tuple(
+            kernels.allocate(cache_shape(spec, shapes.num_pages, shapes.page_size, kernels), dtype) for spec in specs
+        ),
         hidden=jnp.zeros((shapes.token_buckets[-1], hidden_size), kernels.activation_dtype(dtype)),
         page_table=jnp.zeros((slots, shapes.max_pages), jnp.int32),
         lengths=jnp.zeros(slots, jnp.int32),

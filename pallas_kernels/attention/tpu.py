@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.attention.reference import MASKED, RaggedBatch, check_extras
+from pallas_kernels.matmul.tpu import LANES
 
 ROWS, KEYS = 64, 256
 
@@ -69,9 +70,10 @@ def attention(
 ) -> Array:
     """See `reference.attention`."""
     check_extras(queries, cache, soft_cap, sinks)
-    (_, heads, head_dim), (_, _, kv_heads, _, page_size, _) = queries.shape, cache.shape
-    if head_dim != cache.shape[-1]:
-        raise ValueError(f"queries have head size {head_dim}, but the cache has {cache.shape[-1]}")
+    (_, heads, given), (_, _, kv_heads, _, page_size, head_dim) = queries.shape, cache.shape
+    if head_dim not in (given, given + -given % LANES):
+        raise ValueError(f"queries have head size {given}, but the cache has {head_dim}")
+    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, head_dim - given)))
     (tiles, size), group, pages = plan.sources.shape, heads // kv_heads, KEYS // page_size
     rows = -(-size * group // 16) * 16
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
@@ -142,7 +144,7 @@ def attention(
         shape = (None, *plan.page_table.shape[1:])
         return pl.BlockSpec(shape, lambda t, _p, _e, owners, _s: (owners[t + ahead], 0, 0), memory_space=pltpu.SMEM)
 
-    tiled = jnp.asarray(queries)[plan.sources].reshape(tiles, size, kv_heads, group, head_dim).swapaxes(1, 2)
+    tiled = queries[plan.sources].reshape(tiles, size, kv_heads, group, head_dim).swapaxes(1, 2)
     tiled = padded(tiled.reshape(tiles, kv_heads, size * group, head_dim))
     sink = jnp.full(heads, -jnp.inf, jnp.float32) if sinks is None else jnp.asarray(sinks)[layer]
     sink = padded(jnp.tile(sink.reshape(kv_heads, group, 1), (1, size, 1)))
@@ -173,4 +175,4 @@ def attention(
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
     )(plan.positions, plan.ends, plan.sequences, scalars, plan.page_table, plan.page_table, tiled, sink, cache)
     by_token = out[:, :, : size * group].reshape(tiles, kv_heads, size, group, head_dim)
-    return by_token[plan.places[0], :, plan.places[1]].reshape(queries.shape)
+    return by_token[plan.places[0], :, plan.places[1]].reshape(queries.shape)[..., :given]

@@ -1,14 +1,11 @@
 """The back end for TPUs: attention and the experts in Pallas, and the reference's other ops."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
 
 from pallas_kernels.backends import Kernels, Unavailable, reference
-
-MATMUL_ROWS = 256  # at a time: each tile reads the weights again, so it has to be tall enough to hide that
 
 
 def load(*, exact: bool = True, layer_bytes: int = 0) -> Kernels:
@@ -23,18 +20,21 @@ def load(*, exact: bool = True, layer_bytes: int = 0) -> Kernels:
 def build() -> Kernels:
     """The ops, which can be lowered or interpreted without a TPU."""
     from pallas_kernels.attention import tpu as attention
+    from pallas_kernels.matmul import tpu as matmul
     from pallas_kernels.moe import tpu as moe
 
-    plain = reference.load()
     return dataclasses.replace(
-        plain,
+        reference.load(),
         name="tpu",
         numerics=f"keys {attention.KEYS}",
-        matmul=functools.partial(plain.matmul, tile=MATMUL_ROWS),
+        pack=matmul.pack,
+        matmul=matmul.matmul,
+        take_rows=matmul.take_rows,
         apply_experts=moe.apply_experts,
         plan_attention=attention.plan_attention,
         attention=attention.attention,
         activation_dtype=np.dtype,
         page_size=128,
+        head_alignment=matmul.LANES,  # or XLA stores the cache transposed, and copies it for every call
         fallback=reference.load,
     )

@@ -110,12 +110,17 @@ def check_experts(
     down: Array,
     biases: tuple[Array, Array] | None,
     activation: str,
+    alignment: int = 1,
 ) -> None:
-    """For the back ends whose packed matrices keep their shape."""
+    """For the back ends whose packed matrices keep their shape, but for padding the inputs to `alignment`."""
     check_tokens(x, choices, gates)
     check_activation(activation)
     hidden = x.shape[1]
-    if down.ndim != 4 or down.shape[2] != hidden or gate_up.shape != (*down.shape[:2], 2 * down.shape[3], hidden):
+    inner = gate_up.shape[-2] // 2
+    expected = [
+        (*down.shape[:2], rows, size + -size % alignment) for rows, size in ((2 * inner, hidden), (hidden, inner))
+    ]
+    if [gate_up.shape, down.shape] != expected:
         raise ValueError(
             f"gate_up must be [layers, experts, 2 * intermediate, {hidden}] and down "
             f"[layers, experts, {hidden}, intermediate]; got {gate_up.shape} and {down.shape}"

@@ -1,6 +1,6 @@
 """The experts' grouped matmul for TPUs, in Pallas.
 
-Layout: the reference's. Rows come in `runs` of whole tiles.
+Layout: see `matmul/tpu.py`. Rows come in `runs` of whole tiles.
 Grid: blocks of columns, then only the real row tiles. Neighbouring tiles of one expert keep its block in VMEM.
 Sums: every batch runs the same tile, with all of the inputs in one product.
 """
@@ -14,10 +14,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.activation.reference import activate
+from pallas_kernels.matmul.tpu import LANES, padded
 from pallas_kernels.moe.reference import check_experts
 from pallas_kernels.moe.runs import Runs, lay_out, through_runs
 
-TILE = LANES = 128
+TILE = 128
 BLOCK_BYTES = 4 * 2**20  # of weights; two blocks are in VMEM at a time
 
 
@@ -34,7 +35,7 @@ def apply_experts(
     activation: str = "silu",
 ) -> Array:
     """See `reference.apply_experts`."""
-    check_experts(x, choices, gates, gate_up, down, biases, activation)
+    check_experts(x, choices, gates, gate_up, down, biases, activation, LANES)
     runs = lay_out(choices, rows, down.shape[1], TILE)
     return through_runs(grouped_matmul, runs, x, gates, (gate_up, down), layer, biases, activation)
 
@@ -64,7 +65,7 @@ def grouped_matmul(
         pl.BlockSpec((TILE, inputs), lambda column, tile, *_: (tile, 0)),
         pl.BlockSpec((None, None, halves, width, inputs), lambda c, t, layer, owners: (layer[0], owners[t], 0, c, 0)),
     ]
-    arrays = [x, weights.reshape(layers, experts, halves, features, inputs)]
+    arrays = [padded(x), weights.reshape(layers, experts, halves, features, inputs)]
     if bias is not None:
         specs.append(pl.BlockSpec((None, halves, 1, width), lambda c, t, layer, owners: (owners[t], 0, 0, c)))
         arrays.append(bias[layer[0]].reshape(experts, halves, 1, features))

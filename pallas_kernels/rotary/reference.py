@@ -25,7 +25,7 @@ def rotate_and_store(
     eps: float = 1e-6,
 ) -> tuple[Array, Array]:  # queries [tokens, heads, head_dim] in qkv's dtype, and the cache, updated in place
     """Normalizes each query and key head if asked, rotates its halves, and stores keys and values."""
-    _, pages, kv_heads, _, page_size, head_dim = cache.shape
+    (_, pages, kv_heads, _, page_size, width), head_dim = cache.shape, rotation.shape[1]
     half = head_dim // 2
 
     def rotate(x: Array, rotation: Array, which: int) -> Array:
@@ -43,6 +43,7 @@ def rotate_and_store(
         return rotate(q, rotation, 0).astype(qkv.dtype), kv
 
     queries, kv = map_row_tiles(split_and_rotate, (qkv, rotation), rows, ROW_TILE)
+    kv = jnp.pad(kv, [(0, 0)] * 3 + [(0, width - head_dim)])  # see `Kernels.head_alignment`
     stored = (destinations >= 0) & (jnp.arange(len(qkv)) < rows)
     page = jnp.where(stored, destinations // page_size, pages)
     return queries, cache.at[layer, page, :, :, destinations % page_size].set(kv, mode="drop")

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import tempfile
-import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +23,6 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 
 THREADS = ThreadPoolExecutor(os.cpu_count(), "triton")  # the compiler's passes release the GIL
-PARSING = threading.Lock()  # early releases of Python 3.11 and 3.12 can fail when two threads parse at once
 # An overlapped kernel lets the next one start, and touches no memory until the one before it has ended.
 RELEASE, WAIT = "griddepcontrol.launch_dependents;", "griddepcontrol.wait;"
 
@@ -63,18 +62,19 @@ def cache_folder() -> Path:
 
 @functools.cache
 def start(variant: Variant) -> Future[Binary]:
-    with PARSING:
-        source = variant.source().hash()
-    identity: tuple[Any, ...] = (source, options(variant.warps, variant.stages), variant.capability, triton.__version__)
-    identity += (variant.overlap and RELEASE + WAIT,)
-    return THREADS.submit(_read_or_compile, variant, hashlib.sha256(repr(identity).encode()).hexdigest())
-
-
-def _read_or_compile(variant: Variant, key: str) -> Binary:
-    path = cache_folder() / f"{key}.json"
+    """The source is parsed in this thread: early releases of Python 3.11 and 3.12 fail if two parse at once."""
+    source = variant.source()
+    identity: tuple[Any, ...] = (source.hash(), options(variant.warps, variant.stages), variant.capability)
+    identity += (triton.__version__, variant.overlap and RELEASE + WAIT)
+    path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):  # absent or damaged
-        return Binary(*json.loads(path.read_text()))
-    binary = _compile(variant)
+        binary = Binary(*json.loads(path.read_text()))
+        return THREADS.submit(lambda: binary)
+    return THREADS.submit(_compile_and_keep, _parse(variant), path)
+
+
+def _compile_and_keep(compile_parsed: Callable[[], Binary], path: Path) -> Binary:
+    binary = compile_parsed()
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
@@ -92,20 +92,24 @@ class _Backend(CUDABackend):
         return module
 
 
-def _compile(variant: Variant) -> Binary:
+def _parse(variant: Variant) -> Callable[[], Binary]:
+    """Returns the rest of the compilation."""
     backend, context = _Backend(GPUTarget("cuda", variant.capability, 32)), ir.context()
     settings = backend.parse_options(options(variant.warps, variant.stages))
     ir.load_dialects(context)
     backend.load_dialects(context)
-    with PARSING:
-        module = variant.source().make_ir(
-            backend.target, settings, backend.get_codegen_implementation(settings), backend.get_module_map(), context
-        )
-    built = triton_lib.compile_ttir_to_ptx_inplace(module, backend, settings, variant.capability)
-    code = built.binary
-    if variant.overlap:
-        code = backend.make_cubin(with_overlap(code), {}, settings, variant.capability).hex()
-    return Binary(built.name, code, built.shared_mem_bytes, backend.layouts)
+    module = variant.source().make_ir(
+        backend.target, settings, backend.get_codegen_implementation(settings), backend.get_module_map(), context
+    )
+
+    def rest(context: Any = context) -> Binary:  # the module must not outlive its context
+        built = triton_lib.compile_ttir_to_ptx_inplace(module, backend, settings, variant.capability)
+        code = built.binary
+        if variant.overlap:
+            code = backend.make_cubin(with_overlap(code), {}, settings, variant.capability).hex()
+        return Binary(built.name, code, built.shared_mem_bytes, backend.layouts)
+
+    return rest
 
 
 def with_overlap(ptx: str) -> str:

@@ -106,7 +106,7 @@ def test_a_compiled_kernel_is_read_back_from_disk_and_a_damaged_file_is_replaced
     (path,) = compiler.cache_folder().iterdir()
     path.write_text("[")
     assert lower() == compiled
-    monkeypatch.setattr(compiler, "_compile", None)
+    monkeypatch.setattr(compiler, "_parse", None)
     assert lower() == compiled
 
 
