@@ -1,6 +1,7 @@
 """The whole engine through each accelerator's kernels, interpreted unless the device is here; and its fallback."""
 
 import dataclasses
+import functools
 import logging
 
 import numpy as np
@@ -10,6 +11,8 @@ import pallas_kernels
 from jaxserve import SamplingParams
 from jaxserve.protocol import ConfigError
 from jaxserve.runner import kernels
+from jaxserve.runner.programs import Programs
+from pallas_kernels import selftest
 from tests import references
 from tests.engines import ids, lazy_llm
 from tests.pallas_kernels.back_ends import IN_PALLAS, back_end, running
@@ -24,11 +27,11 @@ def test_it_generates_the_ids_of_transformers(checkpoint, monkeypatch, name):
     monkeypatch.setattr(kernels, "first_failure", lambda *_: "")
     dtype, tolerance = ("float16", 0.05) if name == "mosaic" else ("float32", 1e-3)
     case = references.load("gpt-oss")["cases"][0]
-    with running(name), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxserve.runner.programs.Programs._on_mesh", running_on_mesh(name))
-        with lazy_llm(checkpoint("gpt-oss"), dtype=dtype, max_decode_steps=1, num_pages=4, block_size=64) as llm:
-            assert llm.info().kernels == name
-            sample = llm.generate(ids(case["prompt_token_ids"]), GREEDY)[0].outputs[0]
+    monkeypatch.setattr(Programs, "_on_mesh", running_on_mesh(name))
+    settings = {"dtype": dtype, "max_decode_steps": 1, "num_pages": 4, "block_size": 64}
+    with running(name), lazy_llm(checkpoint("gpt-oss"), **settings) as llm:
+        assert llm.info().kernels == name
+        sample = llm.generate(ids(case["prompt_token_ids"]), GREEDY)[0].outputs[0]
     assert sample.token_ids == case["token_ids"][:3]
     logprobs = [entries[token].logprob for token, entries in zip(sample.token_ids, sample.logprobs, strict=True)]
     np.testing.assert_allclose(logprobs, case["logprobs"][:3], atol=tolerance)
@@ -36,8 +39,6 @@ def test_it_generates_the_ids_of_transformers(checkpoint, monkeypatch, name):
 
 def running_on_mesh(name):
     """Lazy programs are traced in the engine's thread, which an interpreter's setting does not reach by itself."""
-    from jaxserve.runner.programs import Programs
-
     on_mesh = Programs._on_mesh
 
     def wrapped(programs, function, *specs):
@@ -72,13 +73,12 @@ def refusing_matmul(x, weights, *arguments, **settings):
     ids=["a mismatch", "a compile failure"],
 )
 def test_kernels_that_fail_are_replaced_loudly(checkpoint, monkeypatch, caplog, ops, cause):
-    from jaxserve.runner.programs import Programs
-
     def compile_early(model, shapes):
         programs = Programs(model, shapes)
         programs._trace("forward", 16)
         return programs
 
+    monkeypatch.setattr(selftest, "check", functools.partial(selftest.check, ops=["matmul", "experts"]))
     monkeypatch.setattr(kernels, "choose", lambda *_: posing_as_tpu(**ops))
     monkeypatch.setattr("jaxserve.engine.startup.Programs", compile_early)
     case = references.load("mixtral")["cases"][0]

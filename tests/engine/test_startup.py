@@ -103,6 +103,34 @@ def test_both_spellings_of_the_rotary_settings_give_one_model():
     assert families.configure(new) == families.configure(old)
 
 
+@pytest.mark.parametrize(
+    ("family", "config", "cause"),
+    [
+        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok must be an integer from 1 to 5, got 6"),
+        ("mixtral", {"num_local_experts": 6}, "has shape [5, 64], but config.json calls for [6, 64]"),
+        ("qwen3-moe", {"mlp_only_layers": [0]}, "mlp_only_layers must be [], got [0]"),
+        ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit must be 7, got 5"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "awq"}}, 'quant_method must be "mxfp4"'),
+        ("gpt-oss", {"quantization_config": {"bits": 4}}, "has no quantization_config.quant_method"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "lack model.layers.0.mlp.experts.down_proj_bl"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention must be false"),
+    ],
+)
+def test_a_family_refuses_what_it_cannot_compute(checkpoint, tmp_path, family, config, cause):
+    with pytest.raises(ConfigError, match=re.escape(cause)):
+        info(tiny.edited(checkpoint(family), tmp_path, **config))
+
+
+def test_gemma_3s_two_rotaries_are_read_in_both_spellings():
+    old = tiny.FAMILIES["gemma3"]
+    new = {key: value for key, value in old.items() if not key.startswith("rope_")}
+    new["rope_parameters"] = {
+        "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 200000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    }
+    assert families.configure(new) == families.configure(old)
+
+
 def test_mistral_windows_only_the_layers_that_its_config_names():
     kinds = {"layer_types": ["full_attention", "sliding_attention"]}
     assert families.configure(tiny.FAMILIES["mistral"] | kinds).windows == (0, 24)

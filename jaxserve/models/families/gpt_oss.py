@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxserve.models.config import ExpertsConfig, Fields, ModelConfig
+from jaxserve.models.config import REQUIRED, ExpertsConfig, Fields, ModelConfig
 from jaxserve.models.families import llama, mistral
 from jaxserve.models.storage import Stored
 
@@ -16,7 +16,8 @@ def configure(fields: Fields) -> ModelConfig:
     )
     fields.choice("swiglu_limit", 7, (7,))
     fields.choice("swiglu_alpha", 1.702, (1.702,))
-    mxfp4 = fields.section("quantization_config").choice("quant_method", None, ("mxfp4",)) is not None
+    if mxfp4 := bool(fields.values.get("quantization_config")):
+        fields.section("quantization_config").choice("quant_method", REQUIRED, ("mxfp4",))
 
     def three(suffix: str, **form: bool) -> tuple[Stored, ...]:
         halves = (Stored(f"{BLOCK}.experts.gate_up_proj{suffix}", half, interleaved=True, **form) for half in (0, 1))

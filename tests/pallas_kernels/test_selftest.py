@@ -1,0 +1,36 @@
+"""The self-test passes right kernels, and names wrong ones."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import pytest
+
+from pallas_kernels import load, selftest
+from tests.pallas_kernels.arrays import BF16
+from tests.pallas_kernels.back_ends import back_end, cpu_paths
+
+SHAPES = {"hidden": 64, "mlp": 48, "heads": 4, "kv_heads": 2, "head_dim": 16, "vocabulary": 100, "expert_mlp": 32}
+EXTRAS = {"experts": 5, "top_k": 2, "window": 20, "soft_cap": 5.0, "sinks": True, "biases": True, "head_norms": True}
+SIZES = selftest.Sizes(dtype=BF16, page_size=16, **SHAPES, **EXTRAS, rows=(3,), batches=(((1, 40), (5, 7)),))
+
+
+def test_every_op_of_the_cpu_kernels_passes():
+    results = list(selftest.check(back_end(cpu_paths()[-1]), SIZES))
+    assert [r.op for r in results] == ["matmul", "norm", "rotary", "route", "experts", "sampling", "attention"]
+    assert [r for r in results if r.failure or not r.error < 1e-5] == []
+
+
+def broken(fault):
+    right = load("reference")
+
+    def route(*arguments, **settings):
+        choices, gates = right.route(*arguments, **settings)
+        return {"id": (choices.at[2, 1].add(1), gates), "nan": (choices, gates.at[2, 1].set(jnp.nan))}[fault]
+
+    return dataclasses.replace(right, route=route)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("id", "differs"), ("nan", "differs"), ("raises", "KeyError")])
+def test_a_wrong_id_a_nan_or_an_exception_is_a_failure(fault, cause):
+    (result,) = selftest.check(broken(fault), SIZES, ops=["route"])
+    assert cause in result.failure
