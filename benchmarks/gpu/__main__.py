@@ -22,12 +22,15 @@ SECTIONS = {
     "attention": "attention.run",
     "moe": "moe.run",
     "sampling": "sampling.run",
+    "attention-mosaic": "attention.mosaic",
+    "moe-mosaic": "moe.mosaic",
     "llama": "engine.llama",
-    "llama-fast": "engine.llama_fast",
     "qwen": "engine.qwen",
     "transformers": "engine.transformers",
+    "llama-cublas": "engine.llama_cublas",
 }
 SECTION_SECONDS = 150
+PACKAGES = ("jax", "triton", "jax-triton")
 DEVICE = """
 import jax, sys
 from pallas_kernels import Unavailable
@@ -62,17 +65,20 @@ def save(results: dict[str, Any], output: Path) -> None:
     os.replace(output.with_suffix(".part"), output)
 
 
-def run_section(section: str, output: Path) -> bool:
+def run_section(section: str, output: Path, deadline: float) -> bool:
+    if (limit := min(SECTION_SECONDS, deadline - time.monotonic())) <= 0:
+        print(f"{section}: left out for lack of time; raise --minutes, or run it alone")
+        return False
     save(read(output) | {section: []}, output)
     started, outcome = time.monotonic(), {}
     try:
         command = [sys.executable, "-m", "benchmarks.gpu", section, "--output", str(output), "--in-process"]
-        subprocess.run(command, check=True, timeout=SECTION_SECONDS)
+        subprocess.run(command, check=True, timeout=limit)
     except subprocess.CalledProcessError as error:
         outcome = {"error": f"it ended with status {error.returncode}"}
     except subprocess.TimeoutExpired:
-        outcome = {"error": f"it was stopped after {SECTION_SECONDS} s"}
-    versions = {name: importlib.metadata.version(name) for name in ("jax", "triton", "jax-triton")}
+        outcome = {"error": f"it was stopped after {limit:.0f} s"}
+    versions = {d.name: d.version for name in PACKAGES for d in importlib.metadata.distributions(name=name)}
     record(output, section, "section", seconds=time.monotonic() - started, **versions, **outcome)
     return not any("error" in row for row in read(output)[section])
 
@@ -81,8 +87,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--output", type=Path, help="a JSON file; sections that are not run keep their rows in it")
+    parser.add_argument("--minutes", type=float, default=7.9, help="stop then, keeping what was measured")
     parser.add_argument("--in-process", action="store_true", help="run the sections in this process, as for a profile")
     arguments = parser.parse_args()
+    deadline = time.monotonic() + 60 * arguments.minutes
     if unknown := sorted(set(arguments.sections) - set(SECTIONS)):
         parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     if not (output := arguments.output):
@@ -92,7 +100,7 @@ def main() -> int:
         output = Path(__file__).parents[1] / "results" / found.stdout.strip()
     output.parent.mkdir(parents=True, exist_ok=True)
     if not arguments.in_process:
-        return not all([run_section(section, output) for section in arguments.sections or SECTIONS])  # noqa: C419
+        return not all([run_section(section, output, deadline) for section in arguments.sections or SECTIONS])  # noqa: C419
     for section in arguments.sections or SECTIONS:
         module, function = SECTIONS[section].split(".")
         run = getattr(importlib.import_module(f"benchmarks.gpu.{module}"), function)

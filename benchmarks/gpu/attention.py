@@ -4,7 +4,6 @@ All workloads share one pool of pages and three token buckets. Each of a graph's
 and its plan is made beforehand, as the engine makes one for all of its layers.
 """
 
-import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from jax import Array
 from benchmarks.gpu.ceilings import copy_bandwidth
 from benchmarks.gpu.timing import Record, Timed, Timer, beside, measure, normal, torch_seconds
 from benchmarks.gpu.workloads import HEADS, KV_HEADS, WORKLOADS, Workload, batch_of
-from pallas_kernels import Kernels, Unavailable, load
+from pallas_kernels import Kernels, load
 
 HEAD_DIM, PAGE_SIZE, PAGES = 128, 128, 4096
 CALLS = {16: 32, 512: 8, 8192: 8}  # per graph, by token bucket
@@ -60,14 +59,15 @@ def dense(workload: Workload) -> dict[str, Timed | Timer]:
     return {"cudnn": Timed(cudnn, (), variants)} | ({"torch": sdpa} if importlib.util.find_spec("torch") else {})
 
 
-def run(record: Record) -> None:
-    back_ends = [load("triton")]
-    with contextlib.suppress(Unavailable):
-        back_ends.append(load("mosaic"))
+def run(record: Record, names: tuple[str, ...] = ("triton",)) -> None:
+    """The dense baselines are left out when there are two back ends."""
+    back_ends = [load(name) for name in names]
     cache, cases = normal((1, PAGES, KV_HEADS, 2, PAGE_SIZE, HEAD_DIM), seed=1), {}
     for name, workload in WORKLOADS.items():
         is_dense = len(set(workload.lengths)) == 1 and workload.counts[0] in (1, workload.lengths[0])
-        cases[name] = {k.name: paged(k, cache, workload) for k in back_ends} | (dense(workload) if is_dense else {})
+        cases[name] = {k.name: paged(k, cache, workload) for k in back_ends} | (
+            dense(workload) if is_dense and len(names) == 1 else {}
+        )
     for name, times in measure(cases, record):
         workload, rates = WORKLOADS[name], {}
         read = sum(workload.lengths) * KV_HEADS * 2 * HEAD_DIM * cache.itemsize
@@ -75,3 +75,7 @@ def run(record: Record) -> None:
             rates[f"{who}_tflops"] = workload.operations(HEAD_DIM) / times[who] / 1e6
             rates[f"{who}_share_of_copy"] = read / times[who] * 1e6 / copy_bandwidth()
         record(name, **beside(times), **dict(sorted(rates.items())))
+
+
+def mosaic(record: Record) -> None:
+    run(record, ("triton", "mosaic"))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from jaxserve import LLM, SamplingParams
 from jaxserve.protocol.frontend import Frontend
@@ -124,8 +125,10 @@ def llama(record: Record) -> None:
     measure(record, LLAMA_8B)
 
 
-def llama_fast(record: Record) -> None:
-    measure(record, LLAMA_8B, determinism="fast")
+def llama_cublas(record: Record) -> None:
+    """`--determinism fast` with every matmul left to XLA and cuBLAS, not only those that were tuned to be."""
+    with mock.patch("pallas_kernels.matmul.triton.xla_is_faster", return_value=True):
+        measure(record, LLAMA_8B, determinism="fast")
 
 
 def qwen(record: Record) -> None:

@@ -4,7 +4,6 @@ Every contender computes both products and the activation between them. Triton's
 results; the others are given sorted rows. A `dispatch` is the whole op: route, sort, both products and combine.
 """
 
-import contextlib
 import functools
 import importlib.util
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from jax import Array, lax
 
 from benchmarks.gpu.ceilings import copy_bandwidth
 from benchmarks.gpu.timing import Record, Timed, Timer, beside, measure, normal, torch_seconds
-from pallas_kernels import Kernels, Unavailable, load
+from pallas_kernels import Kernels, load
 from pallas_kernels.backends import triton
 from pallas_kernels.moe import triton as ops
 from pallas_kernels.moe.runs import Runs, lay_out
@@ -64,7 +63,7 @@ def dispatch(kernels: Kernels, x: Array, weights: tuple[Array, Array], routed: R
     return kernels.apply_experts(x, *routing, *weights, 0, len(x), **settings)
 
 
-def ours(layer: Layer, weights: tuple[Array, Array], routed: list[Routing]) -> dict[str, Timed | Timer]:
+def ours(layer: Layer, weights: tuple[Array, Array], routed: list[Routing], both: bool) -> dict[str, Timed | Timer]:
     device, x = triton.find_target(), normal((len(routed[0].logits), layer.hidden))
     kernels, (first, second) = triton.build(device), choose_tiles(device, len(x) * layer.top_k, weights[1].shape, 2)
 
@@ -74,7 +73,7 @@ def ours(layer: Layer, weights: tuple[Array, Array], routed: list[Routing]) -> d
 
     found: dict[str, Timed | Timer] = {"triton": Timed(products, (x, weights), routed)}
     found["triton_dispatch"] = Timed(functools.partial(dispatch, kernels), (x, weights), routed)
-    with contextlib.suppress(Unavailable):
+    if both:
         hopper = load("mosaic")
         from pallas_kernels.moe.mosaic import grouped_matmul, tile_height
 
@@ -117,13 +116,14 @@ def theirs(layer: Layer, weights: tuple[Array, Array], routed: list[Routing]) ->
     return found
 
 
-def run(record: Record) -> None:
+def run(record: Record, both: bool = False) -> None:
+    """Triton beside the baselines, or with `both` beside Mosaic GPU."""
     cases, work = {}, {}
     for model, layer in MODELS.items():
         weights, per_expert = layer.weights(), 3 * layer.hidden * layer.intermediate
         for tokens in TOKENS:
             name, routed = f"{model}, {tokens} tokens", routings(layer, tokens)
-            cases[name] = ours(layer, weights, routed) | theirs(layer, weights, routed)
+            cases[name] = ours(layer, weights, routed, both) | ({} if both else theirs(layer, weights, routed))
             active = np.mean([np.count_nonzero(np.asarray(one.spans)[1]) for one in routed])
             work[name] = 2 * tokens * layer.top_k * per_expert, 2 * float(active) * per_expert
     for name, times in measure(cases, record):
@@ -132,3 +132,7 @@ def run(record: Record) -> None:
             rates[f"{who}_tflops"] = operations / times[who] / 1e6
             rates[f"{who}_share_of_copy"] = read / times[who] * 1e6 / copy_bandwidth()
         record(name, **beside(times), **rates)
+
+
+def mosaic(record: Record) -> None:
+    run(record, both=True)

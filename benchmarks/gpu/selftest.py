@@ -4,7 +4,7 @@ import contextlib
 
 from benchmarks.gpu.timing import Record
 from pallas_kernels import Kernels, Unavailable, load
-from pallas_kernels.selftest import check, standard_sizes
+from pallas_kernels.selftest import check_all
 
 
 def run(record: Record) -> None:
@@ -12,10 +12,10 @@ def run(record: Record) -> None:
     with contextlib.suppress(Unavailable):
         back_ends.append((load("mosaic"), ("attention", "experts")))
     for kernels, ops in back_ends:
-        for result in check(kernels, standard_sizes(kernels, "bfloat16"), timed=True, ops=ops):
+        for result in check_all(kernels, "bfloat16", ops):
             name = f"{kernels.name} {result.op}, {result.shape}"
-            if result.failure or not (result.seconds and result.reference_seconds):
-                record(name, error=result.failure)
-                continue
-            times = {"us": result.seconds * 1e6, "speed_vs_reference": result.reference_seconds / result.seconds}
-            record(name, difference=result.error, **times, share_of_roofline=result.roofline)
+            figures: dict[str, object] = {"error": result.failure} if result.failure else {"difference": result.error}
+            if result.seconds and result.reference_seconds:
+                figures |= {"us": result.seconds * 1e6, "share_of_roofline": result.roofline}
+                figures["speed_vs_reference"] = result.reference_seconds / result.seconds
+            record(name, **figures)

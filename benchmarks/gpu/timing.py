@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -62,13 +62,18 @@ def torch_seconds(calls: Sequence[Callable[[], Any]]) -> float:
     return seconds(replay) / len(calls)
 
 
+def compile_all(tracers: Mapping[Any, Callable[[], Any]], options: dict[str, Any]) -> dict[Any, Future[Any]]:
+    """Tracing starts Triton's compiles, so it all comes first. Mosaic GPU is lowered in one thread only."""
+    with ThreadPoolExecutor(1) as in_turn, ThreadPoolExecutor() as pool:
+        traced = {key: in_turn.submit(trace) for key, trace in tracers.items()}
+        lowered = {key: in_turn.submit(lambda t: t.result().lower(), t) for key, t in traced.items()}
+        return {key: pool.submit(lambda t: t.result().compile(options), t) for key, t in lowered.items()}
+
+
 def measure(cases: Mapping[str, Mapping[str, Timed | Timer]], record: Record) -> Iterator[tuple[str, dict[str, float]]]:
     """Compiles every case's contenders, then yields their microseconds. A failure is recorded and left out."""
-    programs = {t.like or id(t): t for case in cases.values() for t in case.values() if isinstance(t, Timed)}
-    with ThreadPoolExecutor(1) as in_turn, ThreadPoolExecutor() as pool:  # Mosaic GPU is lowered in one thread only
-        traced = {key: in_turn.submit(timed.trace) for key, timed in programs.items()}
-        lowered = {key: in_turn.submit(lambda t: t.result().lower(), t) for key, t in traced.items()}
-        compiled = {key: pool.submit(lambda t: t.result().compile(OPTIONS), t) for key, t in lowered.items()}
+    tracers = {t.like or id(t): t.trace for case in cases.values() for t in case.values() if isinstance(t, Timed)}
+    compiled = compile_all(tracers, OPTIONS)
     for name, contenders in cases.items():
         times = {}
         for who, t in contenders.items():
@@ -78,6 +83,8 @@ def measure(cases: Mapping[str, Mapping[str, Timed | Timer]], record: Record) ->
                 record(f"{name}, {who}", error=repr(error)[:300])
         if "triton" in times:
             yield name, times
+        else:
+            record(name, **{f"{who}_us": time for who, time in times.items()})
 
 
 def beside(times: dict[str, float]) -> dict[str, float]:

@@ -129,7 +129,11 @@ def work(trials: list[Trial], barrier: Any, log: Path) -> None:
         with log.open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             for result, timer in ready:
-                print(json.dumps(result | ({"us": timer() * 1e6} if timer else {})), file=file, flush=True)
+                try:
+                    result |= {"us": timer() * 1e6} if timer else {}
+                except Exception as error:
+                    result |= {"error": repr(error)[:300]}
+                print(json.dumps(result), file=file, flush=True)
         barrier.wait(PATIENCE)
 
 
@@ -139,13 +143,14 @@ def choose(results: list[Trial], tuned: dict[str, Any]) -> dict[str, Any]:
     for matrix in {tuple(result["matrix"]) for result in results if "matrix" in result}:
         tried, key = [r for r in results if tuple(r.get("matrix", ())) == matrix], tile_sizes.matmul_key(*matrix[:2])
         best = fastest_with_every_bit(tried)
-        tuned.setdefault("matmul", {})[key] = {str(rows): best[rows]["tiles"] for rows in sorted(best)}
+        tuned.setdefault("matmul", {}).setdefault(key, {}).update({str(n): r["tiles"] for n, r in best.items()})
         wins = [r["rows"] for r in tried if r["tiles"] == "xla" and r["us"] < 0.97 * best.get(r["rows"], r)["us"]]
         tuned.setdefault("xla_is_faster", {})[key] = sorted(wins)
     for layer in {moe.Layer(*result["layer"]) for result in results if "layer" in result}:
         best = fastest_with_every_bit([r for r in results if tuple(r.get("layer", ())) == layer])
         key = experts_key(layer.experts, layer.hidden, layer.intermediate)
-        tuned.setdefault("experts", {})[key] = {str(rows * layer.top_k): best[rows]["tiles"] for rows in sorted(best)}
+        found = {str(rows * layer.top_k): result["tiles"] for rows, result in best.items()}
+        tuned.setdefault("experts", {}).setdefault(key, {}).update(found)
     for head_dim in {result["head_dim"] for result in results if "head_dim" in result}:
         if sizes := choose_attention([result for result in results if result.get("head_dim") == head_dim]):
             tuned.setdefault("attention", {})[str(head_dim)] = sizes
@@ -153,8 +158,9 @@ def choose(results: list[Trial], tuned: dict[str, Any]) -> dict[str, Any]:
 
 
 def fastest_with_every_bit(tried: list[Trial]) -> dict[int, Trial]:
-    """By row count."""
-    expected = max((r for r in tried if r["tiles"] == "default"), key=lambda r: r["rows"])["bits"]
+    """By row count. Nothing can be vouched for if the default tiles were not run."""
+    defaults = sorted((r for r in tried if r["tiles"] == "default"), key=lambda r: r["rows"])
+    expected = defaults[-1]["bits"] if defaults else {}
     kept = [r for r in tried if isinstance(r["tiles"], list) and r["bits"].items() <= expected.items()]
     return {r["rows"]: r for r in sorted(kept, key=lambda r: -r["us"])}
 

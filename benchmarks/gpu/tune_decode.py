@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +20,7 @@ from jax import Array
 
 from benchmarks.gpu import candidates, engine, workloads
 from benchmarks.gpu.matmul import Matrix
-from benchmarks.gpu.timing import normal
+from benchmarks.gpu.timing import compile_all, normal
 from benchmarks.gpu.tune import save
 from jaxserve.models import families, hub
 from jaxserve.models.config import ModelConfig, read_json
@@ -106,9 +105,7 @@ class Bench:
 
     def measure(self, settings: Sequence[Setting]) -> None:
         """The first setting that is ever measured gives the bits that the others must match."""
-        traced = {setting: self.trace(setting) for setting in settings if setting not in self.times}
-        with ThreadPoolExecutor() as pool:
-            programs = {setting: pool.submit(each.lower().compile) for setting, each in traced.items()}
+        programs = compile_all({s: functools.partial(self.trace, s) for s in settings if s not in self.times}, {})
         for setting, program in programs.items():
             self.times[setting], note = np.inf, "changes bits"
             try:
@@ -152,6 +149,8 @@ def first_round(model: ModelConfig) -> tuple[list[Setting], Setting]:
 
 
 def tune(model: ModelConfig, tuned: dict[str, Any]) -> dict[str, Any]:
+    if not find_target(overlap=True).overlap:
+        raise Unavailable("launches cannot overlap here: that needs a Hopper GPU, and jaxserve built with a compiler")
     bench, (settings, base) = Bench(model), first_round(model)
     singles = [changes(base, index) for index in range(len(base.tiles))]
     bench.measure([*settings, *(setting for some in singles for setting in some)])
@@ -161,7 +160,8 @@ def tune(model: ModelConfig, tuned: dict[str, Any]) -> dict[str, Any]:
     )
     both = tuple(shape._replace(prefetch=other.prefetch) for shape, other in zip(shapes, prefetches, strict=True))
     joined = [Setting(overlap, tuple(tiles)) for overlap in (True, False) for tiles in (shapes, prefetches, both)]
-    best = bench.best([*bench.times, *joined])
+    best, plain = bench.best([*bench.times, *joined]), bench.best([s for s in bench.times if not s.overlap])
+    best = best if bench.times[best] < 0.98 * bench.times[plain] else plain  # a smaller gain may be noise
     print(
         f"best: {bench.times[best]:.1f} us per layer with overlap={best.overlap}, from {bench.times[settings[0]]:.1f}"
     )

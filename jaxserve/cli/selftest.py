@@ -21,7 +21,7 @@ def selftest(
     import jax
 
     import pallas_kernels
-    from pallas_kernels.selftest import check, standard_sizes
+    from pallas_kernels.selftest import check_all
 
     if dtype not in DTYPES:
         raise ConfigError(f"--dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
@@ -31,6 +31,8 @@ def selftest(
     names = (
         [kernels] if kernels else [name for name, kind in pallas_kernels.PLATFORMS.items() if kind == device.platform]
     )
+    if not kernels and dtype == "float32":
+        names = [name for name in names if name != "mosaic"]  # it takes 16 bits only
     rows: list[dict[str, Any]] = []
     missing = []
     for name in names:
@@ -41,7 +43,7 @@ def selftest(
             continue
         if not as_json:
             print(f"The {name} kernels ({ops.numerics}) on {device.device_kind}, in {dtype}\n{HEADING}", flush=True)
-        for result in check(ops, standard_sizes(ops, dtype), timed=True):
+        for result in check_all(ops, dtype):
             rows.append({"kernels": name, **result._asdict()})
             if not as_json:
                 print(_line(result), flush=True)
@@ -59,7 +61,7 @@ HEADING = f"{'op':10}{'shape':50}{'error':>8}{'time, us':>11}{'roofline':>10}  r
 
 
 def _line(result: Any) -> str:
-    figures = ""
+    figures = "" if result.error is None else f"{result.error:8.1e}"
     if result.seconds:
-        figures = f"{result.error:8.1e}{result.seconds * 1e6:11.1f}{result.roofline:10.0%}"
+        figures += f"{result.seconds * 1e6:11.1f}{result.roofline:10.0%}"
     return f"{result.op:10}{result.shape:50}{figures:29}  {f'FAILED: {result.failure}' if result.failure else 'ok'}"

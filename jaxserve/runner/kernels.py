@@ -81,7 +81,7 @@ def first_failure(kernels: Kernels, model: ModelConfig, mesh: Mesh, dtype: np.dt
         expert_mlp=mlp,
         biases=bool(experts and experts.biases),
         activation=model.activation,
-        window=min(model.windows),
+        window=min(max(model.windows), 100),
         soft_cap=model.soft_cap,
         sinks=model.sinks,
         head_norms=model.head_norms,

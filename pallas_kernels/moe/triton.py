@@ -38,6 +38,7 @@ def route(
         _route,
         logits,
         scalar(rows),
+        tokens,
         Write((tokens, top_k), jnp.int32),
         Write((tokens, top_k), jnp.float32),
         grid=(triton.cdiv(tokens, ROUTE_ROWS),),
@@ -99,6 +100,7 @@ def sort_by_expert(target: Target, choices: Array, rows: Array | int, experts: i
         _sort,
         choices,
         scalar(rows),
+        len(choices),
         Write((choices.size,), jnp.int32),
         Write((2, experts), jnp.int32),
         grid=(experts,),
@@ -165,6 +167,7 @@ def grouped_matmul(
 def _route(
     logits,
     rows,
+    tokens,
     choices,
     gates,
     EXPERTS: tl.constexpr,
@@ -176,7 +179,7 @@ def _route(
 ):
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert, rank = tl.arange(0, EXPERT_LANES)[None, :], tl.arange(0, CHOICE_LANES)[None, :]
-    real = token < tl.load(rows)
+    real = token < tl.minimum(tl.load(rows), tokens)
     scores = tl.load(logits + token * EXPERTS + expert, real & (expert < EXPERTS), 0).to(tl.float32)
     scores = tl.where(expert < EXPERTS, scores, -float("inf"))
     peak = tl.max(scores, 1, keep_dims=True)
@@ -200,8 +203,8 @@ def _route(
 
 
 @triton.jit
-def _sort(choices, rows, order, spans, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
-    expert, assignments, lane = tl.program_id(0), tl.load(rows) * TOP_K, tl.arange(0, BLOCK)
+def _sort(choices, rows, tokens, order, spans, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+    expert, assignments, lane = tl.program_id(0), tl.minimum(tl.load(rows), tokens) * TOP_K, tl.arange(0, BLOCK)
     before = tl.zeros((BLOCK,), tl.int32)
     for at in range(0, assignments, BLOCK):
         chosen = tl.load(choices + at + lane, at + lane < assignments, -1)

@@ -1,5 +1,6 @@
 """Compares a back end with the reference on the device at hand, and can time it."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -12,9 +13,9 @@ import numpy as np
 
 from pallas_kernels import Kernels, load
 from pallas_kernels.selftest import timing
-from pallas_kernels.selftest.cases import Case, Sizes, cases
+from pallas_kernels.selftest.cases import Case, Sizes, all_cases
 
-__all__ = ["Result", "Sizes", "check", "standard_sizes"]
+__all__ = ["Result", "Sizes", "check", "check_all"]
 
 
 class Result(NamedTuple):
@@ -27,7 +28,19 @@ class Result(NamedTuple):
     reference_seconds: float | None = None  # of one call, its dispatch included
 
 
-def standard_sizes(kernels: Kernels, dtype: Any) -> Sizes:
+def check_all(kernels: Kernels, dtype: Any, ops: Collection[str] | None = None) -> Iterator[Result]:
+    """Every op at full size, timed; then at a small size with what GPT-OSS and Gemma add, and their head sizes."""
+    full = _full_sizes(kernels, dtype)
+    yield from check(kernels, full, timed=True, ops=ops)
+    small = {"hidden": 256, "mlp": 192, "expert_mlp": 192, "rows": (16,), "batches": (((1, 1100), (20, 23)),)}
+    extras = {"window": 100, "soft_cap": 5.0, "sinks": True, "biases": True, "head_norms": True, "footprint": 0}
+    for head_dim, activation, own in ((64, "clamped", {"experts"}), (256, "gelu", {"matmul", "rotary"})):
+        sizes = dataclasses.replace(full, **small, **extras, head_dim=head_dim, activation=activation)  # type: ignore[arg-type]
+        wanted = own | {"attention"}
+        yield from check(kernels, sizes, ops=wanted & set(ops or wanted))
+
+
+def _full_sizes(kernels: Kernels, dtype: Any) -> Sizes:
     """Large enough to fill the device: a small model's on a CPU, and elsewhere Llama-3.1-8B's with Qwen3's experts."""
     shared = {"dtype": jnp.dtype(dtype), "page_size": kernels.page_size, "footprint": 2**28, "top_k": 8}
     if jax.default_backend() == "cpu":
@@ -44,7 +57,7 @@ def check(
 ) -> Iterator[Result]:
     """One result per case, of all ops or of `ops`. A kernel that raises is a failure like any other."""
     activations, reference = kernels.activation_dtype(sizes.dtype), load("reference")
-    trials = [_Trial(case) for case in cases(sizes, activations) if ops is None or case.op in ops]
+    trials = [_Trial(case) for case in all_cases(sizes, activations) if ops is None or case.op in ops]
     # Tracing starts Triton's compiles, so it all comes first. Mosaic GPU is lowered in one thread only.
     for trial in trials:
         trial.attempt(trial.trace, kernels, reference, timed)

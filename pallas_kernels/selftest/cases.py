@@ -29,7 +29,7 @@ class Sizes:
     top_k: int = 1
     expert_mlp: int = 0
     activation: str = "silu"
-    window: int = 0
+    window: int = 0  # attention is tried with it and without
     soft_cap: float = 0.0
     sinks: bool = False
     biases: bool = False
@@ -56,7 +56,7 @@ class Case(NamedTuple):
     prepare: Callable[[Kernels], Call]
 
 
-def cases(sizes: Sizes, activations: np.dtype) -> Iterator[Case]:
+def all_cases(sizes: Sizes, activations: np.dtype) -> Iterator[Case]:
     for make in (_matmul, _norm, _rotary, *[_route, _experts] * bool(sizes.experts), _sample):
         yield from (make(sizes, activations, rows) for rows in sizes.rows)
     yield from (_attention(sizes, activations, batch) for batch in sizes.batches)
@@ -69,11 +69,12 @@ def _normal(shape: tuple[int, ...], dtype: Any, seed: int, scale: float = 1.0) -
 
 
 def _stack(one: Any, layers: int) -> Array:
-    return jnp.broadcast_to(jnp.asarray(one), (layers, *one.shape))
+    """The last layer is the one that is checked, and the others are its negative."""
+    return jnp.stack([-jnp.asarray(one)] * (layers - 1) + [one])
 
 
 def _layers(sizes: Sizes, size: float) -> int:
-    return min(max(int(sizes.footprint / size), 1), 16)
+    return min(max(int(sizes.footprint / size), 2), 16)
 
 
 def _matmul(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
@@ -95,8 +96,8 @@ def _matmul(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
 def _norm(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
     def prepare(kernels: Kernels) -> Call:
         x, residual = (_normal((rows, sizes.hidden), dtype, seed) for seed in (0, 1))
-        weights = _normal((1, sizes.hidden), np.float32, 2)
-        return Call(lambda at, state, *a: (kernels.rms_norm(*a, at, rows, eps=1e-5), state), (x, residual, weights))
+        weights = _normal((2, sizes.hidden), np.float32, 2)
+        return Call(lambda at, state, *a: (kernels.rms_norm(*a, at, rows, eps=1e-5), state), (x, residual, weights), 2)
 
     return Case("norm", f"{rows} x {sizes.hidden}", 0, 4 * rows * sizes.hidden * dtype.itemsize, prepare)
 
@@ -114,9 +115,9 @@ def _rotary(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
             return kernels.rotate_and_store(qkv, rotation, cache, layer, places, rows, head_norms=norms)
 
         qkv, rotation = _normal((rows, width), dtype, 0), _normal((rows, sizes.head_dim), np.float32, 1)
-        norms = _normal((1, 2, sizes.head_dim), np.float32, 2) if sizes.head_norms else None
-        cache = _empty_cache(sizes, 1, -(-rows // sizes.page_size))
-        return Call(function, (qkv, rotation, np.arange(rows, dtype=np.int32), norms), state=cache)
+        norms = _normal((2, 2, sizes.head_dim), np.float32, 2) if sizes.head_norms else None
+        cache = _empty_cache(sizes, 2, -(-rows // sizes.page_size))
+        return Call(function, (qkv, rotation, np.arange(rows, dtype=np.int32), norms), 2, cache)
 
     return Case("rotary", f"{rows} x {width}", 0, 2 * rows * width * dtype.itemsize, prepare)
 
@@ -187,8 +188,9 @@ def _attention(sizes: Sizes, dtype: np.dtype, sequences: tuple[tuple[int, int], 
             return _stack(kernels.rotate_and_store(qkv, rotation, cache, 0, places, len(places))[1][0], layers)
 
         def function(layer: Array, state: Any, queries: Array, cache: Array, plan: Any, sinks: Any) -> Any:
-            settings = {"window": sizes.window, "soft_cap": sizes.soft_cap, "sinks": sinks}
-            return kernels.attention(queries, cache, layer, plan, scale=dim**-0.5, **settings), state
+            settings = {"scale": dim**-0.5, "soft_cap": sizes.soft_cap, "sinks": sinks}
+            windows = sorted({0, sizes.window})
+            return [kernels.attention(queries, cache, layer, plan, window=w, **settings) for w in windows], state
 
         layers, quarter_turn = _layers(sizes, size), np.repeat(np.array([0, 1], "f4"), dim // 2)  # which rounds nothing
         qkv = _normal((len(places), (1 + 2 * sizes.kv_heads) * dim), sizes.dtype, 0).astype(dtype)
@@ -199,5 +201,6 @@ def _attention(sizes: Sizes, dtype: np.dtype, sequences: tuple[tuple[int, int], 
         return Call(function, (queries, cache, jax.jit(planner)(batch), sinks), layers)
 
     pairs = sum(count * length - count * (count - 1) // 2 for count, length in sequences)
-    shape = f"{tokens} queries, {len(lengths)} x {lengths.max()} keys, {sizes.heads}/{sizes.kv_heads} heads of {dim}"
+    shape = f"{tokens} on {len(lengths)} x {lengths.max()} keys, {sizes.heads}/{sizes.kv_heads} heads of {dim}"
+    shape += ", extras" * bool(sizes.window or sizes.soft_cap or sizes.sinks)
     return Case("attention", shape, 4 * pairs * sizes.heads * dim, size, prepare)

@@ -62,7 +62,7 @@ def wrong_experts(*arguments, **settings):
 
 
 def refusing_matmul(x, weights, *arguments, **settings):
-    if len(weights) > 1:  # the model's stacks, which the comparison does not try
+    if settings.get("out_dtype"):  # as for the router, which the comparison does not try
         raise RuntimeError("out of registers")
     return pallas_kernels.load("reference").matmul(x, weights, *arguments, **settings)
 

@@ -107,7 +107,7 @@ def test_both_spellings_of_the_rotary_settings_give_one_model():
     ("family", "config", "cause"),
     [
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok must be an integer from 1 to 5, got 6"),
-        ("mixtral", {"num_local_experts": 6}, "has shape [5, 64], but config.json calls for [6, 64]"),
+        ("mixtral", {"num_local_experts": 6}, "lack model.layers.0.block_sparse_moe.experts.5."),
         ("qwen3-moe", {"mlp_only_layers": [0]}, "mlp_only_layers must be [], got [0]"),
         ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit must be 7, got 5"),
         ("gpt-oss", {"quantization_config": {"quant_method": "awq"}}, 'quant_method must be "mxfp4"'),

@@ -18,7 +18,7 @@ SEEDS = [0, 1, *(pytest.param(seed, marks=slow_without_device) for seed in range
 def test_attention_matches_float64_and_no_bit_depends_on_the_batch(any_kernels, seed):
     """Pages are shuffled, and all that a sequence does not hold is NaN. Odd seeds cross every back end's split."""
     rng = np.random.default_rng(seed)
-    page_size, head_dim = (16, 128, 32, 64, 256, 64)[seed], (64, 64, 128, 256, 128, 128)[seed]
+    page_size, head_dim = (16, 128, 32, 64, 256, 64)[seed], (64, 128, 128, 256, 64, 128)[seed]
     kv_heads, group = (2, 1, 1, 2, 3, 1)[seed], (2, 3, 7, 2, 1, 8)[seed]
     long = 1024 + rng.integers(1, 20) if seed % 2 else 256 + rng.integers(1, 20)
     edges = [max(page_size * rng.integers(1, 3) + offset, 30) for offset in rng.permutation([-1, 0, 1])[:2]]

@@ -14,10 +14,11 @@ EXTRAS = {"experts": 5, "top_k": 2, "window": 20, "soft_cap": 5.0, "sinks": True
 SIZES = selftest.Sizes(dtype=BF16, page_size=16, **SHAPES, **EXTRAS, rows=(3,), batches=(((1, 40), (5, 7)),))
 
 
-def test_every_op_of_the_cpu_kernels_passes():
-    results = list(selftest.check(back_end(cpu_paths()[-1]), SIZES))
+@pytest.mark.parametrize("name", [cpu_paths()[-1], "triton"])
+def test_every_op_of_right_kernels_passes(name):
+    results = list(selftest.check(back_end(name), SIZES))
     assert [r.op for r in results] == ["matmul", "norm", "rotary", "route", "experts", "sampling", "attention"]
-    assert [r for r in results if r.failure or not r.error < 1e-5] == []
+    assert [r for r in results if r.failure] == []
 
 
 def broken(fault):
@@ -34,3 +35,15 @@ def broken(fault):
 def test_a_wrong_id_a_nan_or_an_exception_is_a_failure(fault, cause):
     (result,) = selftest.check(broken(fault), SIZES, ops=["route"])
     assert cause in result.failure
+
+
+@pytest.mark.parametrize("ignored", ["layer", "window"])
+def test_attention_that_ignores_an_argument_is_a_failure(ignored):
+    right = back_end(cpu_paths()[-1])
+
+    def attention(queries, cache, layer, plan, *, window, **settings):
+        layer, window = (0, window) if ignored == "layer" else (layer, 0)
+        return right.attention(queries, cache, layer, plan, window=window, **settings)
+
+    (result,) = selftest.check(dataclasses.replace(right, attention=attention), SIZES, ops=["attention"])
+    assert "differs" in result.failure

@@ -2,6 +2,9 @@
 
 import pytest
 
+from pallas_kernels.moe.tiles import HOPPER, choose_tiles
+from pallas_kernels.triton_support.target import Target
+
 tune = pytest.importorskip("benchmarks.gpu.tune")
 FAST, SLOW, WRONG = [16, 32, 256, 4, 8], [64, 64, 128, 4, 3], [16, 16, 256, 2, 6]
 
@@ -40,3 +43,16 @@ def test_attention_tiles_must_keep_every_bit_in_every_case():
     ]
     chosen = {"keys": 64, "split": 512, "narrow": (64, 4, 3), "wide": (128, 8, 3)}
     assert tune.choose(measured, {}) == {"attention": {"128": chosen}}
+
+
+def test_expert_tiles_are_saved_as_the_kernel_reads_them_and_need_the_defaults_bits():
+    fast, slow = ([[16, columns, 128, 4, 4]] * 2 for columns in (32, 64))
+
+    def result(tiles, us, bits):
+        return {"layer": [8, 2, 256, 128], "tiles": tiles, "rows": 16, "us": us, "bits": {"16": bits}}
+
+    results = [result(fast, 1, 7), result(slow, 2, 1), result("default", 3, 1)]
+    target = Target(90, 132, True, None, tune.choose(results, {}))
+    assert choose_tiles(target, 32, (1, 8, 256, 128), 2)[0].columns == 64
+    assert choose_tiles(target, 33, (1, 8, 256, 128), 2) == HOPPER[1][1:]
+    assert tune.choose(results[:2], {}) == {"experts": {"8x256x128": {}}}
