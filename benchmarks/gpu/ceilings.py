@@ -2,18 +2,14 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
-
 from benchmarks.gpu.timing import OPTIONS, Record, Timed, normal
-from pallas_kernels.selftest.timing import seconds
+from pallas_kernels.selftest import timing
 
 
 @functools.cache
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written, per second."""
-    x, negate = normal((2**15, 2**15)), jax.jit(jnp.negative)
-    return 2 * x.nbytes / seconds(lambda: negate(x), 0.03)
+    return timing.copy_bandwidth(normal((2**15, 2**15)))
 
 
 @functools.cache

@@ -26,7 +26,7 @@ from jaxserve.models import families, hub
 from jaxserve.models.config import ModelConfig, read_json
 from jaxserve.protocol import JaxserveError
 from pallas_kernels import Kernels, RaggedBatch, Unavailable
-from pallas_kernels.backends.triton import build, find_target
+from pallas_kernels.backends.triton import OVERLAP_OPTIONS, build, find_target
 from pallas_kernels.selftest.timing import seconds
 from pallas_kernels.triton_support import tile_sizes
 from pallas_kernels.triton_support.tile_sizes import MatmulTiles
@@ -105,7 +105,9 @@ class Bench:
 
     def measure(self, settings: Sequence[Setting]) -> None:
         """The first setting that is ever measured gives the bits that the others must match."""
-        programs = compile_all({s: functools.partial(self.trace, s) for s in settings if s not in self.times}, {})
+        programs = compile_all(
+            {s: functools.partial(self.trace, s) for s in settings if s not in self.times}, OVERLAP_OPTIONS
+        )
         for setting, program in programs.items():
             self.times[setting], note = np.inf, "changes bits"
             try:

@@ -83,7 +83,10 @@ def start(config: EngineConfig) -> Parts:
         )
         programs = Programs(model, _with_pool(shapes, model, config))
         logger.info("Compiling for the %s kernels (%s)", ops.name, ops.numerics)
-        return model, Runner(programs)
+        runner = Runner(programs)
+        if ops.fallback:
+            kernels.try_a_request(runner)
+        return model, runner
 
     logger.info("Loading %s as %s on %s, mesh %s", config.model, dtype, device.device_kind, sharding.describe(mesh))
     with ThreadPoolExecutor(1) as pool:

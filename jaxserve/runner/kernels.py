@@ -12,7 +12,9 @@ from jax.sharding import Mesh
 import pallas_kernels
 from jaxserve.models import shards
 from jaxserve.models.config import ModelConfig
-from jaxserve.protocol import ConfigError, JaxserveError
+from jaxserve.protocol import ConfigError, JaxserveError, SamplingParams
+from jaxserve.protocol.step import FROM_SLOT, Admission, Chunk, StepPlan
+from jaxserve.runner.runner import Runner
 from pallas_kernels import Kernels, selftest
 from sharding import shard_count
 
@@ -91,3 +93,17 @@ def first_failure(kernels: Kernels, model: ModelConfig, mesh: Mesh, dtype: np.dt
     with jax.default_device(mesh.local_devices[0]):
         failures = (result for result in selftest.check(kernels, sizes) if result.failure)
         return next((f"{result.op}, {result.shape}: {result.failure}" for result in failures), "")
+
+
+def try_a_request(runner: Runner) -> None:
+    """Kernels that are right alone can fail together. Frees the runner and raises if a short prompt gives NaN."""
+    shapes = runner.shapes
+    prompt = [i % shapes.vocab_size for i in range(min(40, shapes.max_tokens, shapes.max_model_len - 1))]
+    budget, repeats = min(3, shapes.max_model_len - len(prompt)), min(2, shapes.max_repeats)
+    admission = Admission(0, SamplingParams(temperature=0, ignore_eos=True), 0, 0, prompt, (), budget)
+    pages = range(-(-(len(prompt) + budget) // shapes.page_size))
+    prefill = StepPlan([admission], [Chunk(0, 0, prompt, 0, pages, samples=True)])
+    decode = StepPlan([], [Chunk(0, FROM_SLOT, [FROM_SLOT], 0, (), samples=True)], repeats)
+    if not all(runner.launch(plan).result()[0].finite for plan in (prefill, decode)):
+        runner.close()
+        raise FloatingPointError("a trial request gave logits that are not finite")

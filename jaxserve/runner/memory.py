@@ -46,7 +46,8 @@ def _measure_step(model: LoadedModel, shapes: Shapes) -> int:
     """The compiler's own figure for the largest programs, compiled over a pool of one page, and their state."""
     programs = Programs(model, replace(shapes, num_pages=1))
     largest = [("forward", shapes.token_buckets[-1]), ("sample_with_extras", shapes.row_buckets(extras=True)[-1])]
-    analyses = [compiled.memory_analysis() for compiled in programs.compile(largest).values()]
+    compiled = programs.compile(largest)
+    analyses = [compiled[key].memory_analysis() for key in largest]
     return SCRATCH_COPIES * sum(a.temp_size_in_bytes for a in analyses) + max(a.output_size_in_bytes for a in analyses)  # type: ignore[union-attr]
 
 

@@ -76,8 +76,9 @@ class Programs:
         traced: Iterable[tuple[Key, Any]] = ((key, self._trace(*key)) for key in keys)
         if platform == "gpu":  # tracing starts the kernels' own compiles, and lowering waits for them
             traced = list(traced)
+        options = compiler_options(platform) | dict(self.model.kernels.compiler_options)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            futures = {key: pool.submit(each.lower().compile, compiler_options(platform)) for key, each in traced}
+            futures = {key: pool.submit(each.lower().compile, options) for key, each in traced}
             return {key: future.result() for key, future in futures.items()}
 
     def _trace(self, name: str, size: int) -> Any:

@@ -1,8 +1,8 @@
 """A back end is one implementation of every op, with the layouts that they share."""
 
 import importlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Kernels:
     page_size: int = 16  # the page size that the ops are tuned for; any power of two from 16 to 256 works
     head_alignment: int = 1  # the cache is fastest with its last axis padded to a multiple of this
     unrolled_tokens: int = 0  # steps up to this size are so short that a loop over the layers would show
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)  # that programs with these ops need from XLA
     fallback: Callable[[], "Kernels"] | None = None  # for an accelerator's kernels: what to use if they fail a check
 
 

@@ -13,6 +13,9 @@ from pallas_kernels.triton_support import tile_sizes
 from pallas_kernels.triton_support.target import Target
 
 INSTALL = 'install them with: pip install ".[cuda]"'
+# XLA's own kernels may start early too, and their read-only loads do not wait for the kernel ahead. That is safe only
+# behind a kernel that releases the next one as it ends, and ours release it as they begin.
+OVERLAP_OPTIONS = {"xla_gpu_enable_pdl": False}
 
 
 def load(*, exact: bool = True, layer_bytes: int = 0) -> Kernels:
@@ -89,5 +92,6 @@ def build(target: Target, *, exact: bool = True) -> Kernels:
         activation_dtype=np.dtype,
         page_size=128,
         unrolled_tokens=512,
+        compiler_options=OVERLAP_OPTIONS if target.overlap else {},
         fallback=reference.load,
     )

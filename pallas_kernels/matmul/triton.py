@@ -22,7 +22,7 @@ from triton.language.extra.cuda import gdc_wait
 from pallas_kernels.activation import reference
 from pallas_kernels.activation.triton import activate
 from pallas_kernels.triton_support.target import Read, Target, Window, Write, check_float, scalar
-from pallas_kernels.triton_support.tile_sizes import MatmulTiles, matmul_tiles, xla_is_faster
+from pallas_kernels.triton_support.tile_sizes import MatmulTiles, for_dtype, matmul_tiles, xla_is_faster
 
 BAND = tl.constexpr(16)  # row tiles that share a weight tile while it is in the L2 cache
 
@@ -54,7 +54,8 @@ def matmul(
     if weights.shape[1:] != (outputs, inputs):
         raise ValueError(f"weights have shape {weights.shape}; expected [layers, {outputs}, {inputs}]")
     out_dtype = np.dtype(out_dtype or x.dtype)
-    tiles = tiles or matmul_tiles(target, tokens, outputs, inputs, max(x.dtype.itemsize, weights.dtype.itemsize))
+    itemsize = max(x.dtype.itemsize, weights.dtype.itemsize)
+    tiles = tiles or for_dtype(matmul_tiles(target, tokens, outputs, inputs, itemsize), x.dtype)
 
     def window(height: int, width: int, *block: int) -> Window:
         return Window((height, width), (width, 1), block)

@@ -20,6 +20,7 @@ from pallas_kernels.activation.triton import activate
 from pallas_kernels.moe.reference import check_experts, check_routing
 from pallas_kernels.moe.tiles import Tiles, choose_tiles
 from pallas_kernels.triton_support.target import Read, Target, Window, Write, check_float, scalar
+from pallas_kernels.triton_support.tile_sizes import for_dtype
 
 ROUTE_ROWS = 4
 SORT_BLOCK = 4096
@@ -71,9 +72,8 @@ def apply_experts(
     for name, array in {"x": x, "gate_up": gate_up, "down": down}.items():
         check_float(name, array.dtype)
     (tokens, top_k), (_, experts, hidden, _) = choices.shape, down.shape
-    first, second = tiles or choose_tiles(
-        target, tokens * top_k, down.shape, max(a.dtype.itemsize for a in (x, gate_up, down))
-    )
+    chosen = choose_tiles(target, tokens * top_k, down.shape, max(a.dtype.itemsize for a in (x, gate_up, down)))
+    first, second = tiles or (for_dtype(each, x.dtype) for each in chosen)
     order, spans = sort_by_expert(target, choices, rows, experts)
     first_bias, second_bias = biases or (None, None)
     inner = grouped_matmul(target, x, gate_up, layer, order, spans, first, bias=first_bias, activation=activation)

@@ -63,7 +63,7 @@ def check(
         trial.attempt(trial.trace, kernels, reference, timed)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for trial in trials:
-            trial.attempt(trial.compile, pool)
+            trial.attempt(trial.compile, pool, dict(kernels.compiler_options))
     while trials:
         trial = trials.pop(0)
         trial.attempt(trial.compare, 4 * float(jnp.finfo(activations).eps) + 1e-4)
@@ -93,8 +93,8 @@ class _Trial:
             repeated, self.measure = timing.trace_timed(self.calls[0])
             self.programs.append(repeated)
 
-    def compile(self, pool: ThreadPoolExecutor) -> None:
-        self.compiled = [pool.submit(traced.lower().compile) for traced in self.programs]
+    def compile(self, pool: ThreadPoolExecutor, options: dict[str, Any]) -> None:
+        self.compiled = [pool.submit(traced.lower().compile, options) for traced in self.programs]
 
     def run(self, which: int) -> list[Any]:
         call, program = self.calls[which], self.compiled[which].result()

@@ -182,7 +182,7 @@ def _attention(sizes: Sizes, dtype: np.dtype, sequences: tuple[tuple[int, int], 
     size = len(places) * 2 * sizes.kv_heads * dim * sizes.dtype.itemsize
 
     def prepare(kernels: Kernels) -> Call:
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=dict(kernels.compiler_options) or None)
         def fill(qkv: Array, rotation: Array, places: Array) -> Array:
             cache = _empty_cache(sizes, 1, int(held.sum()))
             return _stack(kernels.rotate_and_store(qkv, rotation, cache, 0, places, len(places))[1][0], layers)

@@ -73,6 +73,10 @@ def ceilings(dtype: np.dtype) -> Ceilings:
     side = 2048 if on_cpu else 8192
     square = jax.random.normal(jax.random.key(0), (side, side), dtype)
     large = jnp.tile(square, (8, 1))
-    negate, multiply = jax.jit(jnp.negative), jax.jit(functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST))
-    copy, product = seconds(lambda: negate(large), 0.03), seconds(lambda: multiply(square, square), 0.03)
-    return Ceilings(2 * large.nbytes / copy, 2 * side**3 / product)
+    multiply = jax.jit(functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST))
+    return Ceilings(copy_bandwidth(large), 2 * side**3 / seconds(lambda: multiply(square, square), 0.03))
+
+
+def copy_bandwidth(large: Array) -> float:
+    """Bytes read plus written per second. XLA's elementwise kernel alone falls short of an H200's memory."""
+    return 2 * large.nbytes / min(seconds(functools.partial(jax.jit(f), large), 0.03) for f in (jnp.copy, jnp.negative))

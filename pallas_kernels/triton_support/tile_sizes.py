@@ -41,7 +41,7 @@ class AttentionSizes(NamedTuple):
 
 
 # The default is the first tile of a ladder that keeps most processors busy. Hopper's two matrix instructions were seen
-# to round alike, so its ladder uses both. Elsewhere one serves every row count, in under 99 KB of shared memory.
+# to round bfloat16 alike, so it uses both. Elsewhere one serves every row count, in under 99 KB of shared memory.
 HOPPER_LADDER = (
     MatmulTiles(128, 256, 64, 8, 3, persistent=True),
     MatmulTiles(128, 128, 64, 8, 6),
@@ -88,6 +88,16 @@ def matmul_tiles(target: Target, tokens: int, outputs: int, inputs: int, itemsiz
         if tiles.rows <= max(tokens, ladder[-1].rows) and count >= 0.7 * target.processors:
             return tiles
     return ladder[-1]
+
+
+def for_dtype(tiles: Any, dtype: Any) -> Any:
+    """Hopper's short tiles were seen to round as its tall ones do in bfloat16, but not in float16.
+
+    So float16 always runs one matrix instruction over the same steps. `tiles` are the matmul's or the experts'.
+    """
+    if dtype != "float16":
+        return tiles
+    return tiles._replace(rows=max(tiles.rows, 64), depth=64, warps=max(tiles.warps, 4), transposed=False)
 
 
 def xla_is_faster(target: Target, tokens: int, outputs: int, inputs: int) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 
+import jax
 import numpy as np
 import pytest
 
@@ -13,8 +14,8 @@ from jaxserve.protocol import ConfigError
 from jaxserve.runner import kernels
 from jaxserve.runner.programs import Programs
 from pallas_kernels import selftest
-from tests import references
-from tests.engines import ids, lazy_llm
+from tests import references, tiny
+from tests.engines import borrow, ids, lazy_llm, lazy_parts
 from tests.pallas_kernels.back_ends import IN_PALLAS, back_end, running
 
 GREEDY = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
@@ -24,7 +25,9 @@ GREEDY = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
 def test_it_generates_the_ids_of_transformers(checkpoint, monkeypatch, name):
     """GPT-OSS has sinks, windows, experts and biases. Mosaic GPU takes no float32."""
     monkeypatch.setattr(kernels, "choose", lambda *_: back_end(name))
-    monkeypatch.setattr(kernels, "first_failure", lambda *_: "")
+    if jax.default_backend() == "cpu":  # test_selftest.py interprets the comparison
+        monkeypatch.setattr(kernels, "first_failure", lambda *_: "")
+        monkeypatch.setattr(kernels, "try_a_request", lambda _: None)
     dtype, tolerance = ("float16", 0.05) if name == "mosaic" else ("float32", 1e-3)
     case = references.load("gpt-oss")["cases"][0]
     monkeypatch.setattr(Programs, "_on_mesh", running_on_mesh(name))
@@ -61,26 +64,37 @@ def wrong_experts(*arguments, **settings):
     return pallas_kernels.load("reference").apply_experts(*arguments, **settings) * 1.01
 
 
+def test_the_trial_request_passes_right_kernels_and_leaves_no_trace(checkpoint):
+    parts, case = lazy_parts(checkpoint("mixtral"), dtype="float32"), references.load("mixtral")["cases"][0]
+    kernels.try_a_request(parts.runner)
+    with borrow(parts) as llm:
+        assert llm.generate(ids(case["prompt_token_ids"]), GREEDY)[0].outputs[0].token_ids == case["token_ids"][:3]
+    parts.runner.close()
+
+
 def refusing_matmul(x, weights, *arguments, **settings):
     if settings.get("out_dtype"):  # as for the router, which the comparison does not try
         raise RuntimeError("out of registers")
     return pallas_kernels.load("reference").matmul(x, weights, *arguments, **settings)
 
 
-@pytest.mark.parametrize(
-    ("ops", "cause"),
-    [({"apply_experts": wrong_experts}, "experts, 16 x 64"), ({"matmul": refusing_matmul}, "out of registers")],
-    ids=["a mismatch", "a compile failure"],
-)
-def test_kernels_that_fail_are_replaced_loudly(checkpoint, monkeypatch, caplog, ops, cause):
-    def compile_early(model, shapes):
-        programs = Programs(model, shapes)
-        programs._trace("forward", 16)
-        return programs
+def nan_in_the_head(x, weights, *arguments, **settings):
+    out = pallas_kernels.load("reference").matmul(x, weights, *arguments, **settings)
+    return out * np.nan if settings["features"] == tiny.VOCAB_SIZE else out
 
-    monkeypatch.setattr(selftest, "check", functools.partial(selftest.check, ops=["matmul", "experts"]))
+
+@pytest.mark.parametrize(
+    ("ops", "compared", "cause"),
+    [
+        ({"apply_experts": wrong_experts}, ["experts"], "experts, 16 x 64"),
+        ({"matmul": refusing_matmul}, [], "out of registers"),
+        ({"matmul": nan_in_the_head}, [], "a trial request gave logits that are not finite"),
+    ],
+    ids=["a mismatch", "a compile failure", "NaN in a whole step"],
+)
+def test_kernels_that_fail_are_replaced_loudly(checkpoint, monkeypatch, caplog, ops, compared, cause):
+    monkeypatch.setattr(selftest, "check", functools.partial(selftest.check, ops=compared))
     monkeypatch.setattr(kernels, "choose", lambda *_: posing_as_tpu(**ops))
-    monkeypatch.setattr("jaxserve.engine.startup.Programs", compile_early)
     case = references.load("mixtral")["cases"][0]
     with lazy_llm(checkpoint("mixtral"), dtype="float32", max_decode_steps=1) as llm:
         assert llm.info().kernels == "reference"

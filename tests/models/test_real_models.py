@@ -39,7 +39,7 @@ def test_granite_moe_in_float32_gives_the_ids_and_log_probabilities_of_transform
         (LARGER, "auto", 0.2, 0.01),
         # Rounding this model's keys moves some tokens far. These are the errors of transformers' own bfloat16.
         pytest.param(EXPERTS, "auto", 5.2, 0.17, marks=pytest.mark.slow),
-        pytest.param(EXPERTS, "float16", 5.2, 0.17, marks=pytest.mark.slow),
+        pytest.param(EXPERTS, "float16", 1.0, 0.02, marks=pytest.mark.slow),
     ],
 )
 def test_16_bits_score_the_same_tokens_nearly_alike(model, dtype, largest, mean):

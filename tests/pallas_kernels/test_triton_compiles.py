@@ -118,6 +118,12 @@ def test_a_step_lowers_to_calls_that_a_cuda_graph_can_hold(launch):
     assert sum("output_operand_alias" in line and "2x20000x8x2" in line.split("->")[-1] for line in calls) == 1
 
 
+def test_float16_runs_one_matrix_instruction_over_the_same_steps_at_every_row_count():
+    calls = launches_of(90, tile_sizes.read(H100), [16, 32, 512], dtype=jnp.float16)
+    tiles = [call.constants for call in calls if "DEPTH" in call.constants]
+    assert {(t["ROWS"] >= 64, t["DEPTH"], t["TRANSPOSED"]) for t in tiles} == {(True, 64, False)}
+
+
 def test_all_buckets_together_need_few_compilations():
     assert len(launches_of(90, tile_sizes.read(H100), [2**n for n in range(4, 14)])) <= 45
 
