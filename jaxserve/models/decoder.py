@@ -140,9 +140,9 @@ class CausalLM(nnx.Module):
         if lax.axis_size(RULES["vocabulary"]) > 1:
             logits = lax.all_gather(logits, RULES["vocabulary"], axis=1, tiled=True)
         logits = _times(logits[:, : self.vocab_size], self.logits_scale)
-        return self.logits_cap * jnp.tanh(logits / self.logits_cap) if self.logits_cap else logits
+        return _times(jnp.tanh(logits / self.logits_cap), self.logits_cap) if self.logits_cap else logits
 
 
 def _times(x: Array, factor: float) -> Array:
-    """The barrier keeps XLA from fusing the product into a later sum in some programs and not in others."""
-    return x if factor == 1 else lax.optimization_barrier((x.astype(jnp.float32) * factor).astype(x.dtype))
+    """The select keeps XLA from fusing the product into a later sum, which it does in some buckets only."""
+    return x if factor == 1 else jnp.where(x != 0, x.astype(jnp.float32) * factor, 0).astype(x.dtype)

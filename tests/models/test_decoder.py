@@ -11,7 +11,7 @@ import sharding
 from jaxserve.engine.startup import split_model
 from jaxserve.models import families, loading
 from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.decoder import CausalLM
+from jaxserve.models.decoder import CausalLM, _times
 from jaxserve.models.layers import Pass
 from tests import oracle, tiny
 
@@ -27,6 +27,17 @@ def dense_attention(spec, cache):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(len(qkv), -1), cache
 
     return attend
+
+
+def test_a_residual_multiplier_rounds_alike_in_every_bucket():
+    x, residual = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32)
+
+    @jax.jit
+    def total(x, residual, rows):
+        return pallas_kernels.load("reference").rms_norm(_times(x, 0.7), residual, jnp.ones((1, 64)), 0, rows, eps=1)[1]
+
+    for rows in (16, 32):
+        np.testing.assert_array_equal(total(x[:rows], residual[:rows], rows), (x * np.float32(0.7) + residual)[:rows])
 
 
 def test_dense_attention_on_supplied_embeddings_gives_the_logits_and_each_layers_state(checkpoint):

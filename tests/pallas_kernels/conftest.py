@@ -24,3 +24,11 @@ def pytest_ignore_collect(collection_path):
     if collection_path.stem in ("test_mosaic", "test_mosaic_device") and jax.__version_info__ < OLDEST_JAX:
         return True
     return (collection_path.name.endswith("_device.py") and jax.default_backend() != "gpu") or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Thousands of bisections take Triton's interpreter half a minute."""
+    for item in items:
+        if "chi_squared" in item.name and item.name.endswith("[triton-cut]") and jax.default_backend() != "gpu":
+            item.add_marker(pytest.mark.slow)
