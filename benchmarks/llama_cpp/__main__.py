@@ -60,8 +60,7 @@ def compare(running: dict[str, servers.Server], rounds: int) -> dict[str, Any]:
 
 def shares(model: ModelConfig, result: dict[str, Any]) -> dict[str, float]:
     """jaxserve's medians over the machine's median ceilings, and its memory over its budget, for 16-bit weights."""
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
-    layers = model.layers * model.hidden_size * (attention + 3 * model.mlp_size)
+    layers = model.layers * model.active_per_layer
     head = model.vocab_size * model.hidden_size
     pages = result["tokens_stored"] * model.layers * 2 * model.kv_heads * model.head_dim
     budget = 1.3 * 2 * (layers + head * (1 if model.tied_head else 2) + pages) / 1e6 + 700

@@ -50,11 +50,10 @@ class Stored:
         def part(name: str, *index: slice) -> np.ndarray:
             return checkpoint.read(name, (*stack, *index))[(0,) * len(stack)]
 
+        kept = slice(self.half, None, 2) if self.interleaved else slice(None)
         if self.mxfp4:
-            value = from_mxfp4(part(f"{name}_blocks", own), part(f"{name}_scales", own))[:, index[1]]
-        else:
-            value = part(name, *index[1:], own).T if self.transposed else part(name, own, *index[1:])
-        return value[self.half :: 2] if self.interleaved else value
+            return from_mxfp4(part(f"{name}_blocks", own)[kept], part(f"{name}_scales", own)[kept])[:, index[1]]
+        return (part(name, *index[1:], own).T if self.transposed else part(name, own, *index[1:]))[kept]
 
 
 def from_mxfp4(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.activation.reference import activate
+from pallas_kernels.attention.mosaic import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from pallas_kernels.attention.mosaic_merge import COMPILER_PARAMS, load
 from pallas_kernels.attention.mosaic_plan import ROWS, multiprocessors
 from pallas_kernels.moe.reference import check_experts
@@ -127,7 +128,7 @@ def grouped_matmul(
         @pl.when(me < consumers)
         def _() -> None:
             if consumers > 1:
-                plgpu.set_max_registers(232, action="increase")
+                plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
             for stage in range(STAGES):
                 plgpu.barrier_arrive(released.at[stage])
             for_each_tile(consume)
@@ -136,7 +137,7 @@ def grouped_matmul(
         @pl.when(me == consumers)
         def _() -> None:
             if consumers > 1:
-                plgpu.set_max_registers(40, action="decrease")
+                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
             for_each_tile(produce)
             for stage in range(STAGES):
                 plgpu.barrier_wait(released.at[stage])
