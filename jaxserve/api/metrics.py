@@ -6,7 +6,7 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from jaxserve.protocol import EncodeRequest, LocalBackend, ModelInfo, Request, Stats
+from jaxserve.protocol import EncodeRequest, LocalBackend, ModelInfo, Request, Stats, limits
 from jaxserve.protocol.records import CANCELLED, Record
 
 SECONDS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
@@ -178,6 +178,8 @@ class ModelMetrics:
             self._count("vllm:request_success", reason)
         if record.error:
             return self._count("jaxserve:request_failure", record.error)
+        if record.request.priority == limits.BACKGROUND:  # it waits by design, and would drown the latencies that matter
+            return None
         self._observe("vllm:e2e_request_latency_seconds", record.seconds)
         self._observe("vllm:request_prompt_tokens", sum(record.prompt_tokens))
         self._observe("jaxserve:request_context_usage", record.context_tokens / self._info.max_model_len)

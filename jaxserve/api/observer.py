@@ -65,6 +65,8 @@ class _Observed:
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         events, metrics = self._backend.generate(request), self._metrics
+        if request.priority == limits.BACKGROUND:
+            return record_generation(events, request, self._info, self._on_end(request))
         return record_generation(events, request, self._info, self._on_end(request), metrics.first_token, metrics.gap)
 
     async def encode(self, request: EncodeRequest) -> Encoded:

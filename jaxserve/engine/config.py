@@ -153,6 +153,9 @@ class EngineConfig:
     max_num_batched_tokens: int | None = setting(
         None, int, "Most tokens in a data shard's step. Default: 512 on a CPU, else 8192.", high=2**20
     )
+    max_background_tokens: int | None = setting(
+        None, int, "Most tokens of batch jobs in a step of a server. Default: an eighth of a step.", high=2**20
+    )
     max_queued_tokens: int | None = setting(
         None,
         int,

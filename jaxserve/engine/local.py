@@ -55,6 +55,11 @@ if TYPE_CHECKING:
 MIN_QUEUED_TOKENS = 8_000_000
 
 
+def queue_limit(limit: int, priority: int, queued: int) -> int:
+    """Background work leaves half of the queue to others, but for a request so large that it must go alone."""
+    return limit // 2 if priority == limits.BACKGROUND and queued else limit
+
+
 class LocalEngine:
     """Loads a model and serves it from a thread of its own until it is closed or dropped."""
 
@@ -205,9 +210,7 @@ class LocalEngine:
                 self._adopt(config, new)
             elif emptied.is_set():
                 self.parts.runner.executor.renew_state()
-                self.parts = replace(
-                    self.parts, scheduler=new_scheduler(self.parts.runner, config.enable_prefix_caching)
-                )
+                self.parts = replace(self.parts, scheduler=new_scheduler(self.parts.runner, config))
                 self._fill_cache(self._config, self.parts)
             if emptied.is_set():
                 self._loop.switch(self.parts.scheduler, self.parts.runner)
@@ -262,7 +265,7 @@ class LocalEngine:
         if (size := len(request.prompt_token_ids) + request.reply_entries(info.max_model_len)) > limit:
             raise InvalidRequest(f"the request and its reply count as {size} tokens, over max_queued_tokens={limit}")
         with self._lock:
-            if self._queued_tokens + size > limit:
+            if self._queued_tokens + size > queue_limit(limit, request.priority, self._queued_tokens):
                 raise Overloaded(f"the queue is full: it holds {self._queued_tokens} of {limit} tokens; retry shortly")
             self._queued_tokens += size
         return size

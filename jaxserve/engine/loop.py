@@ -17,6 +17,7 @@ from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.engine.speculation.speculator import Speculator
 from jaxserve.engine.tiers.cache import Tiers
 from jaxserve.protocol import Event, GenerationFailed, JaxserveError, Stats, Unavailable
+from jaxserve.protocol.limits import BACKGROUND
 from jaxserve.runner.launched import Launched, Masks
 from jaxserve.runner.runner import Runner
 from jaxserve.scheduler import DataShards, JointStep
@@ -136,10 +137,10 @@ class Loop:
 
     def stats(self) -> Stats:
         shards, earlier = self._scheduler.schedulers, self._earlier
-        running = len({sequence.owner for shard in shards for sequence in list(shard.running)})
+        running = {sequence.owner for shard in shards for sequence in list(shard.running)}
         return Stats(
-            running=running,
-            waiting=max(len(self._active) - running, 0),
+            running=len(running),
+            waiting=sum(each.request.priority != BACKGROUND for each in self._active.copy() - running),
             kv_cache_usage=sum(shard.pool.usage for shard in shards) / len(shards),
             prompt_tokens=self._prompt_tokens,
             generation_tokens=self._generation_tokens,

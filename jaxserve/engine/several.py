@@ -27,7 +27,7 @@ from sharding import make_mesh
 SHARE, LEAST_SHARE = "gpu_memory_utilization", 0.01
 # Beside a decoder, an encoder takes only these of the shared settings. The others were surely chosen for the decoder.
 FOR_ANY_MODEL = {"load_format", "dtype", "kernels", "determinism", "step_timeout", "max_queued_tokens", SHARE}
-FOR_ANY_MODEL |= {"restart_cache", "restart_cache_gb"}
+FOR_ANY_MODEL |= {"max_background_tokens", "restart_cache", "restart_cache_gb"}
 BALLAST_BYTES = 2**28  # in one array, so that scattered free memory can hold them
 
 

@@ -143,7 +143,7 @@ def start(config: EngineConfig, source: ModelSource | None = None, hosts: "Group
     info = _describe(config, source, runner.executor.programs, identity)
     tokens = info.num_pages * info.page_size
     logger.info("Loaded in %.1f s, with a KV cache for %s tokens", time.monotonic() - began, f"{tokens:,}")
-    scheduler = new_scheduler(runner, config.enable_prefix_caching)
+    scheduler = new_scheduler(runner, config)
     return Parts(info, source.tokenizer, scheduler, runner, replace(source, open_weights=from_devices))
 
 
@@ -180,16 +180,17 @@ def _hardware(layout: Layout, ops: Kernels) -> dict[str, Any]:
     }
 
 
-def new_scheduler(runner: Runner, caching: bool) -> DataShards:
+def new_scheduler(runner: Runner, config: EngineConfig) -> DataShards:
     shapes, windows = runner.shapes, [s.spec.window for s in runner.executor.programs.model.structure.segments]
     schedulers = [
         Scheduler(
-            PagePool(shapes.num_pages, shapes.page_size, caching=caching),
+            PagePool(shapes.num_pages, shapes.page_size, caching=config.enable_prefix_caching),
             max_sequences=shapes.max_sequences,
             max_tokens=shapes.max_tokens,
             window=max(windows) if all(windows) else 0,
             stages=shapes.stages,
             first_slot=shard * shapes.max_sequences,
+            max_background_tokens=config.max_background_tokens,
         )
         for shard in range(shapes.shards)
     ]

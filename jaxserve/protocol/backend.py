@@ -68,7 +68,7 @@ class Stats:
     """A snapshot of one engine. The counts from `prompt_tokens` on only grow."""
 
     running: int = 0  # requests
-    waiting: int = 0
+    waiting: int = 0  # not counting background requests, which are no reason to add a replica
     kv_cache_usage: float = 0.0  # the share of pages that running requests hold
     prompt_tokens: int = 0
     generation_tokens: int = 0

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
+from jaxserve.protocol.limits import BACKGROUND
+
 Owner = TypeVar("Owner", bound=Hashable)
 
 
@@ -13,9 +15,11 @@ class FairQueue(Generic[Owner]):
 
     Each request waits with its next input, under the reading of a clock at which that input would end if every request
     were served a token per tick. The clock follows the inputs that are taken, so none waits for ever among its equals.
+    Background inputs share a step with no others, and go one at a time if they are longer than their cap.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_background_tokens: int = 0) -> None:
+        self._background_tokens = max_background_tokens
         self._heap: list[tuple[int, int, int, int, Owner]] = []  # priority, end, arrival, the input's index, its owner
         self._lengths: dict[Owner, Sequence[int]] = {}
         self._clock, self._arrivals = 0, itertools.count()
@@ -36,15 +40,17 @@ class FairQueue(Generic[Owner]):
     def take(self, max_tokens: int, max_inputs: int) -> list[tuple[Owner, int]]:
         """The next step's inputs, each as its owner and index. It ends at the first that does not fit."""
         taken: list[tuple[Owner, int]] = []
+        spare = self._background_tokens
         while self._heap and len(taken) < max_inputs:
             priority, end, arrival, index, owner = self._heap[0]
             lengths = self._lengths.get(owner)
-            if lengths is not None and lengths[index] > max_tokens:
+            if lengths is not None and lengths[index] > (spare if priority == BACKGROUND and taken else max_tokens):
                 break
             heapq.heappop(self._heap)
             if lengths is None:
                 continue
             taken.append((owner, index))
+            spare = min(spare, max_tokens) - lengths[index] if priority == BACKGROUND else 0
             max_tokens, self._clock = max_tokens - lengths[index], max(self._clock, end)
             if index + 1 < len(lengths):
                 heapq.heappush(self._heap, (priority, self._clock + lengths[index + 1], arrival, index + 1, owner))

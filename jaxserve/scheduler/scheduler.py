@@ -2,7 +2,7 @@
 
 The scheduler runs ahead of the device, so it plans as if every step in flight will produce its tokens, and takes
 a sequence's pages and slot back only when its last step has ended. Sequences are served in rank order, and only
-lower ranks are preempted, so the first always advances.
+lower ranks are preempted, so the first always advances. Background sequences come last, under a cap of their own.
 """
 
 import bisect
@@ -12,11 +12,13 @@ import math
 from collections import abc
 from dataclasses import dataclass, field
 
+from jaxserve.protocol.limits import BACKGROUND
 from jaxserve.protocol.step import FROM_SLOT, Admission, Chunk, ChunkResult, StepPlan
 from jaxserve.scheduler.pages import PagePool
 from jaxserve.scheduler.sequence import Sequence
 
 WINDOW_ALIGNMENT = 256  # kernels read whole key blocks, so pages before a window are kept back to such a boundary
+BACKGROUND_DIVISOR = 8  # by default background work gets this part of a step; and it leaves this part of the slots
 
 
 @dataclass
@@ -44,12 +46,16 @@ class Scheduler:
         window: int = 0,
         stages: int = 1,
         first_slot: int = 0,
+        max_background_tokens: int | None = None,
     ) -> None:
         assert max_sequences <= max_tokens, "every running sequence must be able to decode in every step"
         self.pool, self.stages, self._turn = pool, stages, 0
         self.running: list[Sequence] = []  # in rank order
         self.preemptions = self.cache_queries = self.cache_hits = 0
         self._max_tokens, self._window = max_tokens, window
+        self._background_tokens = max_background_tokens or -(-max_tokens // BACKGROUND_DIVISOR)
+        spare_slots = -(-max_sequences // BACKGROUND_DIVISOR)  # so that a newcomer need not wait for a preemption
+        self._background_slots = max(min(max_sequences - spare_slots, self._background_tokens), 1)
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap
         self._abandoned = 0  # finished sequences still in the heap
         self._leaving: set[Sequence] = set()  # finished or preempted, with steps still in flight
@@ -92,21 +98,15 @@ class Scheduler:
             self._preempt_last()  # here too, since decodes alone can fill a step
         self._turn += 1
         decodes = self._micro_batch()
-        step, starved = Step(self.possible_repeats(max_repeats), self._max_tokens - len(decodes)), False
-        for sequence in self.running[:]:
-            if self._waiting and not starved:
-                self._admit_ahead_of(sequence.rank[0], step)
-            if sequence.slot is None or sequence in self._leaving:  # preempted just now
-                break
-            count = min(step.repeats, sequence.remaining) if sequence in decodes else 0
-            if not sequence.decoding:
-                count = min(step.room, sequence.length - sequence.computed)
-            if self._pages_needed(sequence, count) and (starved or not self._make_room(sequence, count)):
-                starved, sequence.due = True, self._turn + self.stages  # or it would take a place in every turn
-            elif count:
-                self._add_chunk(step, sequence, count)
-        if not starved:
-            self._admit_ahead_of(math.inf, step)
+        step, split = Step(self.possible_repeats(max_repeats), self._max_tokens), self._first_background()
+        background = self.running[split:]
+        background_decodes = len(decodes.intersection(background))
+        step.room -= len(decodes) - background_decodes
+        fed = self._fill(step, self.running[:split], decodes, BACKGROUND)
+        if fed and (background or self._waiting) and not self._first_token_waits(step):
+            step.room = min(step.room, self._background_tokens) - background_decodes
+            if step.room >= 0:
+                self._fill(step, background, decodes, math.inf)
         return step if step.chunks else None
 
     def record(self, step: Step, results: abc.Sequence[ChunkResult]) -> list[tuple[Sequence, ChunkResult]]:
@@ -142,6 +142,31 @@ class Scheduler:
         holders = (*self.running, *self._leaving)
         self.pool.audit(page for sequence in holders for page in sequence.pages[sequence.pages_freed :])
 
+    def _first_token_waits(self, step: Step) -> bool:
+        """For this step, which background work would lengthen; or for pages, which it can give up only at rest."""
+        if (first := self._first_waiting()) and first.rank[0] < BACKGROUND:
+            return True
+        return any(c.start != FROM_SLOT and not s.output for s, c in zip(step.sequences, step.chunks, strict=True))
+
+    def _fill(self, step: Step, running: list[Sequence], decodes: set[Sequence], ahead_of: float) -> bool:
+        """Adds these sequences, and waiting ones ahead of a priority. False if one found no page."""
+        starved = False
+        for sequence in running:
+            if self._waiting and not starved:
+                self._admit_ahead_of(sequence.rank[0], step)
+            if sequence.slot is None or sequence in self._leaving:  # preempted just now
+                break
+            count = min(step.repeats, sequence.remaining) if sequence in decodes else 0
+            if not sequence.decoding:
+                count = min(step.room, sequence.length - sequence.computed)
+            if self._pages_needed(sequence, count) and (starved or not self._make_room(sequence, count)):
+                starved, sequence.due = True, self._turn + self.stages  # or it would take a place in every turn
+            elif count:
+                self._add_chunk(step, sequence, count)
+        if not starved:
+            self._admit_ahead_of(ahead_of, step)
+        return not starved
+
     def _distrust(self, sequence: Sequence, chunk: Chunk) -> None:
         """Withdraws the pages of a sequence that met NaN. If it borrowed any, it starts over without the cache.
 
@@ -165,7 +190,7 @@ class Scheduler:
 
     def possible_repeats(self, limit: int) -> int:
         """Several decode steps go as one if nothing else waits and the pages are there. None of them is wasted."""
-        if limit == 1 or self._first_waiting():
+        if limit == 1 or self._first_waiting() or self._first_background() < len(self.running):
             return 1
         if not all(sequence.held if sequence.guided else sequence.decoding for sequence in self.running):
             return 1
@@ -187,6 +212,10 @@ class Scheduler:
         self.preemptions += 1
         self._leave(self.running[-1])
 
+    def _first_background(self) -> int:
+        """Its place among the running."""
+        return bisect.bisect_left(self.running, BACKGROUND, key=lambda sequence: sequence.rank[0])
+
     def _first_waiting(self) -> Sequence | None:
         while self._waiting and self._waiting[0][1].finished:
             heapq.heappop(self._waiting)
@@ -206,6 +235,8 @@ class Scheduler:
         """Starts the first waiting sequence if its tokens fit, leaving the running ones a page each to grow into."""
         sequence = self._first_waiting()
         if sequence is None or any(not s.finished and s.rank < sequence.rank for s in self._leaving):
+            return None
+        if sequence.rank[0] == BACKGROUND and len(self.running) - self._first_background() >= self._background_slots:
             return None
         outranks = self._outranks_last(sequence)
         if not self._slots and not outranks:

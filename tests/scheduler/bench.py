@@ -11,9 +11,10 @@ PAGE = 4
 
 
 class Bench:
-    def __init__(self, pages=64, sequences=4, tokens=16, window=0, caching=True, stages=1):
+    def __init__(self, pages=64, sequences=4, tokens=16, window=0, caching=True, stages=1, background=None):
         self.pool = PagePool(pages, PAGE, caching=caching)
-        self.scheduler = Scheduler(self.pool, max_sequences=sequences, max_tokens=tokens, window=window, stages=stages)
+        sizes = {"max_sequences": sequences, "max_tokens": tokens, "max_background_tokens": background}
+        self.scheduler = Scheduler(self.pool, **sizes, window=window, stages=stages)
         self.runner, self.window = SimulatedRunner(PAGE, window=window), window
         self.in_flight, self.completed = deque(), []
 

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from jaxserve.protocol.limits import BACKGROUND
 from jaxserve.scheduler import scheduler
 from tests.scheduler.bench import PAGE, Bench
 
@@ -29,13 +30,13 @@ class Machine(RuleBasedStateMachine):
         stages=st.sampled_from([1, 1, 2, 4]),
     )
     def start(self, pages, slots, extra, window, caching, stages):
-        self.bench, self.tokens = Bench(pages, slots, slots + extra, window, caching, stages), slots + extra
+        self.bench, self.tokens = Bench(pages, slots, slots + extra, window, caching, stages, 3), slots + extra
 
     @rule(
         stem=st.sampled_from(STEMS),
         length=st.integers(1, 30),
         budget=st.integers(1, 30),
-        priority=st.integers(-1, 1),
+        priority=st.sampled_from([-1, 0, 1, BACKGROUND]),
         seed=st.integers(0, 2),
         ignore_eos=st.booleans(),
         copies=st.integers(1, 3),
@@ -66,20 +67,22 @@ class Machine(RuleBasedStateMachine):
         for _ in range(turns):
             if len(bench.in_flight) < depth and (step := bench.launch(repeats)):
                 assert sum(len(chunk.token_ids) for chunk in step.chunks) <= self.tokens
+                pairs = zip(step.sequences, step.chunks, strict=True)
+                assert sum(len(c.token_ids) * step.repeats for s, c in pairs if s.rank[0] == BACKGROUND) <= 3
             elif bench.in_flight:
                 bench.record()
             else:
                 assert bench.scheduler.idle, "requests wait, and nothing runs"
             bench.scheduler.audit()
 
-    @precondition(lambda self: not all(s.finished for s in self.sequences))
+    @precondition(lambda self: any(not s.finished and s.rank[0] < BACKGROUND for s in self.sequences))
     @rule()
     def the_first_in_rank_gains_a_token_whatever_else_arrives(self):
         bench, first = self.bench, min((s for s in self.sequences if not s.finished), key=lambda s: s.rank)
         before = len(first.output)
         # Its prefill, a token at a time, and a few preemptions.
         for _ in range(first.length + 12 * bench.scheduler.stages):
-            self.cancelled.add(bench.add([5], 1, priority=2))  # behind all others, as some are left waiting
+            self.cancelled.add(bench.add([5], 1, priority=BACKGROUND))  # behind all others, as some are left waiting
             bench.launch()
             bench.record()
             if len(first.output) > before:

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from jaxserve.protocol import Stats, Unavailable
+from jaxserve.protocol.limits import BACKGROUND
 from jaxserve.runner.encoder import EncoderRunner, Input
 from jaxserve.scheduler.fair_queue import FairQueue
+from jaxserve.scheduler.scheduler import BACKGROUND_DIVISOR
 
 logger = logging.getLogger("jaxserve")
 
@@ -30,12 +32,12 @@ class Job:
 class Batcher:
     """Its public methods are for any thread. A step starts as soon as there is an input: none waits for company."""
 
-    def __init__(self, runner: EncoderRunner, step_timeout: float) -> None:
+    def __init__(self, runner: EncoderRunner, step_timeout: float, max_background_tokens: int | None = None) -> None:
         self._runner, self._step_timeout = runner, step_timeout
         # An accelerator would idle while the host packs a step. A CPU's cores are busy either way.
         self.steps_ahead = int(runner.platform != "cpu")
         self._changed = threading.Condition()  # guards the queue and the jobs
-        self._queue: FairQueue[Job] = FairQueue()
+        self._queue: FairQueue[Job] = FairQueue(max_background_tokens or runner.max_tokens // BACKGROUND_DIVISOR)
         self._jobs: set[Job] = set()
         self._in_flight: deque[tuple[list[tuple[Job, int]], Any]] = deque()
         self._tokens = self._steps = 0
@@ -72,7 +74,7 @@ class Batcher:
         return self._death or None
 
     def stats(self) -> Stats:
-        started = [job.started for job in list(self._jobs)]
+        started = [job.started for job in list(self._jobs) if job.started or job.priority != BACKGROUND]
         return Stats(running=sum(started), waiting=started.count(False), prompt_tokens=self._tokens, steps=self._steps)
 
     def _why_ended(self) -> Unavailable:

@@ -41,7 +41,7 @@ logger = logging.getLogger("jaxserve")
 SETTINGS = frozenset(
     {"model", "revision", "served_model_name", "load_format", "dtype", "kernels", "determinism", "step_timeout"}
     | {"max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_queued_tokens", "gpu_memory_utilization"}
-    | {"restart_cache", "restart_cache_gb"}
+    | {"max_background_tokens", "restart_cache", "restart_cache_gb"}
     | {"mesh", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"}  # if they make one device
 )
 TRIAL_ERROR = 0.05  # the most that an accelerator's kernels may differ from the reference, as a share of its norm
