@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxserve.engine.explain import explain
     from jaxserve.engine.llm import LLM, AsyncLLM
     from jaxserve.engine.saving import save_checkpoint
+    from jaxserve.jobs import RayStage, batch_status, merge_batches, run_batch
     from jaxserve.protocol import JaxserveError, Message, SamplingParams, StructuredOutputsParams, ToolCall
     from jaxserve.protocol.outputs import CompletionOutput, RequestOutput
     from sharding import simulate_devices
@@ -25,12 +26,16 @@ __all__ = [
     "CompletionOutput",
     "JaxserveError",
     "Message",
+    "RayStage",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
     "ToolCall",
+    "batch_status",
     "compare",
     "explain",
+    "merge_batches",
+    "run_batch",
     "save_checkpoint",
     "simulate_devices",
 ]
@@ -47,6 +52,7 @@ _HOMES = {
     "SamplingParams": "jaxserve.protocol",
     "StructuredOutputsParams": "jaxserve.protocol",
     "ToolCall": "jaxserve.protocol",
+    **dict.fromkeys(("RayStage", "batch_status", "merge_batches", "run_batch"), "jaxserve.jobs"),
     "compare": "jaxserve.engine.compare",
     "explain": "jaxserve.engine.explain",
     "save_checkpoint": "jaxserve.engine.saving",

@@ -2,6 +2,7 @@ import functools
 import glob
 import os
 import signal
+import tempfile
 
 import pytest
 
@@ -11,6 +12,8 @@ from tests import tiny
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # A start that loaded its programs would miss a test's patches. The restart cache's own tests name a folder.
 os.environ["JAXSERVE_RESTART_CACHE"] = "off"
+# A server under test must not take up the user's own batches.
+os.environ["XDG_STATE_HOME"] = f"{tempfile.gettempdir()}/jaxserve-state-{os.urandom(8).hex()}"
 if not glob.glob("/dev/accel*") and not glob.glob("/dev/vfio/[0-9]*"):  # no TPU, so libtpu has nothing to ask a cloud
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 

@@ -178,7 +178,9 @@ class ModelMetrics:
             self._count("vllm:request_success", reason)
         if record.error:
             return self._count("jaxserve:request_failure", record.error)
-        if record.request.priority == limits.BACKGROUND:  # it waits by design, and would drown the latencies that matter
+        if (
+            record.request.priority == limits.BACKGROUND
+        ):  # it waits by design, and would drown the latencies that matter
             return None
         self._observe("vllm:e2e_request_latency_seconds", record.seconds)
         self._observe("vllm:request_prompt_tokens", sum(record.prompt_tokens))

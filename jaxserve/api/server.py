@@ -2,6 +2,10 @@
 
 import asyncio
 import os
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from starlette.routing import BaseRoute
 
 from jaxserve.api import calls, network, origins
 from jaxserve.api.gate import Gate
@@ -14,6 +18,17 @@ from jaxserve.api.metrics import Metrics, Targets
 from jaxserve.api.observer import Observer
 from jaxserve.api.otlp import Exporter
 from jaxserve.protocol import ConfigError, LocalBackend, ModelInfo
+
+
+class Service(Protocol):
+    """What a layer above adds to the HTTP port. Its routes are behind the API key, like all others."""
+
+    def routes(self) -> list[BaseRoute]: ...
+
+    def open(self) -> None:
+        """The models are being served now."""
+
+    async def close(self) -> None: ...
 
 
 class Server:
@@ -33,6 +48,7 @@ class Server:
         otlp_traces_endpoint: str | None = None,
         goodput_ttft: float = 2.0,
         goodput_tpot: float = 0.1,
+        services: Sequence[Callable[[Gate], Service]] = (),
     ) -> None:
         if api_key is not None:
             network.check_api_key(api_key)
@@ -49,7 +65,8 @@ class Server:
         metrics = Metrics(Targets(goodput_ttft, goodput_tpot), lambda: self.gate.state)
         self._observer = Observer(metrics)
         routes = create_app(self.gate, metrics.registry, api_key=api_key, allowed_origins=self.origins)
-        routes.router.routes += self.responses.routes()
+        self._services: list[Service] = [self.responses, *(make(self.gate) for make in services)]
+        routes.router.routes += [each for service in self._services for each in service.routes()]
         app = calls.HttpCalls(routes, self._observer.refused)
         self._http = HttpServer(app, self.host, port, certfile=ssl_certfile, keyfile=ssl_keyfile)
         try:
@@ -82,11 +99,13 @@ class Server:
             if names.count(name) > 1:
                 raise ConfigError(f"two models are named {name!r}; give each its own served_model_name")
         self.gate.open([(self._observer.watch(backend, info), info) for backend, info in models])
+        for service in self._services:
+            service.open()
         return models[0][1]
 
     async def stop(self, grace: float) -> None:
-        """Cancels background responses, and closes the ports. Replies on their way have `grace` seconds to arrive."""
-        await self.responses.close()
+        """Ends the services' own work, and closes the ports. Replies on their way have `grace` seconds to arrive."""
+        await asyncio.gather(*(service.close() for service in self._services))
         ports = asyncio.gather(self._grpc.stop(grace), self._http.stop(grace))
         if exporter := self._observer.exporter:
             await asyncio.wait([ports], timeout=grace / 2)  # a slow reader must not cost the last spans

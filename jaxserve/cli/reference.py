@@ -3,6 +3,7 @@
 from dataclasses import Field
 from typing import Any
 
+from jaxserve.batch.settings import CallSettings, InputSettings, KafkaSettings, RaySettings, RowSettings, RunSettings
 from jaxserve.cli.flags import shown, spelling
 from jaxserve.cli.settings import (
     ConnectionFlags,
@@ -28,6 +29,13 @@ paste. | engine, server, process |
 | `jaxserve generate MODEL PROMPT [--chat] [--json]` | Continues one prompt; `-` reads standard input. `--chat` sends \
 it as a user's message. | sampling; engine and process, or connection |
 | `jaxserve chat MODEL [--system TEXT]` | Talks with a model. | sampling; engine and process, or connection |
+| `jaxserve batch MODEL INPUT... OUTPUT [--json-schema FILE] [--json]` | Runs an [offline job](batch.md), or resumes \
+it. | rows, input, run, calls, Ray, sampling; engine and process, or connection |
+| `jaxserve batch-status OUTPUT [--json]` | Shows how far a job is. | |
+| `jaxserve batch-merge SHARD... OUTPUT [--overwrite] [--allow-new-fingerprint] [--json]` | Joins the outputs of \
+a job's shards. | |
+| `jaxserve kafka MODEL [--json-schema FILE]` | Serves a [Kafka topic](kafka.md). | Kafka, rows, calls, sampling; \
+engine and process, or connection |
 | `jaxserve bench [--json]` | Measures a running server. `--server` can also be an OpenAI-style URL. | connection, \
 workload |
 | `jaxserve selftest [--kernels NAME] [--dtype TYPE] [--json]` | Compares every kernel with the reference on this \
@@ -52,6 +60,12 @@ SECTIONS = {
     "Sampling": (SamplingFlags, ""),
     "Connection": (ConnectionFlags, ""),
     "Workload": (WorkloadFlags, ""),
+    "Rows": (RowSettings, "These and the next four groups are also keywords of `run_batch`.\n\n"),
+    "Input": (InputSettings, ""),
+    "Run": (RunSettings, ""),
+    "Calls": (CallSettings, ""),
+    "Ray": (RaySettings, ""),
+    "Kafka": (KafkaSettings, ""),
 }
 _KINDS = {int: "integer", float: "number", bool: "switch", str: "text", list: "text"}
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import signal
 import time
 from dataclasses import asdict
@@ -19,6 +20,8 @@ Model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub id or 
 Models = Annotated[
     list[str] | None, typer.Argument(metavar="MODEL...", help="Hub ids or folders, one per model.", show_default=False)
 ]
+
+NOT_OF_PORTS = ("grace_period", "data_dir", "data_dir_gb")
 
 logger = logging.getLogger("jaxserve")
 
@@ -51,10 +54,14 @@ def serve(
 
     from jaxserve.api import lifecycle, network
     from jaxserve.api.server import Server
+    from jaxserve.batch.service.routes import Batches
+    from jaxserve.batch.storage import Place
     from jaxserve.cli.demo import show_demo
 
     def bind() -> Server:
-        server = Server(**{name: value for name, value in asdict(settings).items() if name != "grace_period"})
+        ports = {name: value for name, value in asdict(settings).items() if name not in NOT_OF_PORTS}
+        folder = Place.at(settings.data_dir or _default_data_dir())
+        server = Server(**ports, services=[functools.partial(Batches, folder, int(settings.data_dir_gb * 1e9))])
         if not network.is_loopback(server.host) and settings.api_key is None:
             logger.warning("whoever can reach %s can use this server; set --api-key", server.host)
         logger.info("Listening on %s (gRPC) and %s; loading the model", server.grpc_address, server.http_url)
@@ -70,3 +77,7 @@ def serve(
             await show_demo(server.grpc_address, server.http_url)
 
     lifecycle.serve(bind, load, on_ready, settings.grace_period, group)
+
+
+def _default_data_dir() -> str:
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "jaxserve")

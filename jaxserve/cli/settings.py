@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import Field, dataclass, fields
 from typing import Any, TypeVar
 
-from jaxserve.engine.config import EngineConfig, check_settings, setting
+from jaxserve.engine.config import EngineConfig
+from jaxserve.protocol.settings import check_settings, setting
 
 T = TypeVar("T")
 
@@ -28,6 +29,10 @@ class ServerConfig:
     allowed_origins: str | None = setting(
         None, str, "Origins whose web pages may call the HTTP API, with commas between them, or `*`. Default: none."
     )
+    data_dir: str | None = setting(
+        None, str, "Folder or fsspec URL for uploaded files and batches. Default: `~/.local/state/jaxserve`."
+    )
+    data_dir_gb: float = setting(50.0, float, "Most gigabytes of files in it. 0 refuses uploads.", low=0, high=10**9)
     otlp_traces_endpoint: str | None = setting(
         None, str, "Send OpenTelemetry spans to `grpc://HOST:4317`, `http://HOST:4318/v1/traces` or the like."
     )

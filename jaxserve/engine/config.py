@@ -1,69 +1,21 @@
 """The engine's settings, defined once: each is an `LLM` keyword, a flag, a YAML key and a line of the reference."""
 
 import difflib
-import math
-import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from jaxserve.engine.tiers import settings as tiers
 from jaxserve.protocol import ConfigError
+from jaxserve.protocol.settings import check_settings, setting
 
 SHORT_FOR = {f"{axis}_parallel_size": axis for axis in ("data", "pipeline", "tensor")}  # vLLM's names for mesh axes
 # Each pair of groups says one thing in two ways.
 ALTERNATIVES = ((("mesh",), tuple(SHORT_FOR)), (("rules",), ("enable_expert_parallel",)))
 # A name or an IPv4 address, or an IPv6 address; but not the two that mean "any", at which no host can be reached.
 ADDRESS = r"(?!(0\.0\.0\.0|\[?::\]?)$)(([\w-]{1,63}\.)*[\w-]{1,63}\.?|\[?([0-9A-Fa-f]*:){2,7}[0-9A-Fa-f.]*\]?)"
-
-
-def setting(
-    default: Any,
-    kind: type,
-    help: str,
-    *,
-    choices: tuple[Any, ...] = (),
-    low: float = 1,
-    high: float = math.inf,
-    also: Callable[[Any], bool] = lambda _: False,
-    secret: bool = False,
-) -> Any:
-    """A dataclass field with what a flag needs. A default of None means automatic.
-
-    `low` and `high` bound a number. `also` admits what Python callers may give in place of text.
-    """
-    metadata = {"kind": kind, "help": help, "choices": choices, "low": low, "high": high, "also": also}
-    return field(default=default, metadata=metadata, repr=not secret)
-
-
-def check_settings(config: Any) -> None:
-    """Refuses a dataclass of `setting`s that holds a value of the wrong type or range."""
-    for spec in fields(config):
-        value, meta = getattr(config, spec.name), spec.metadata
-        if not meta or (value is None and spec.default is None):
-            continue
-        kind = {int: numbers.Integral, float: numbers.Real}.get(meta["kind"], meta["kind"])
-        if meta["choices"]:
-            expected = f"one of {', '.join(map(str, meta['choices']))}"
-            valid = isinstance(value, kind) and value in meta["choices"]
-        elif meta["kind"] in (int, float):
-            noun = "an integer" if meta["kind"] is int else "a number"
-            bounds = (
-                f"from {meta['low']} to {meta['high']}" if meta["high"] < math.inf else f"of at least {meta['low']}"
-            )
-            expected = f"{noun} {bounds}"
-            valid = isinstance(value, kind) and not isinstance(value, bool) and meta["low"] <= value <= meta["high"]
-        else:
-            expected = "true or false" if kind is bool else "a string"
-            valid = isinstance(value, kind) or meta["also"](value)
-        if not valid:
-            plain = isinstance(value, str | numbers.Number | list | dict | None)
-            got = repr(value) if plain else f"a {type(value).__name__}"
-            raise ConfigError(f"{spec.name} must be {expected}, got {got}")
-        if meta["kind"] in (int, float):
-            object.__setattr__(config, spec.name, meta["kind"](value))  # not NumPy's
 
 
 @dataclass(frozen=True)

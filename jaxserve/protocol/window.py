@@ -46,12 +46,12 @@ async def complete_all(
     async def prepare(index: int) -> None:
         prepared[index] = await drafts[index].prepare(backend, info, stream=False)
 
-    async def complete(index: int) -> None:
+    async def finish(index: int) -> None:
         request, text = prepared.pop(index)
         while index not in outputs:
             try:
                 attempt = request if timeout is None else replace(request, timeout=left())
-                outputs[index] = await _complete(backend, attempt, text)
+                outputs[index] = await complete(backend, attempt, text)
             except Overloaded as refusal:
                 # The queue has room once one of our own requests ends, which is often long before `retry_after`.
                 with contextlib.suppress(TimeoutError):
@@ -64,11 +64,11 @@ async def complete_all(
     async with within(timeout) as left:
         info = await backend.info()
         await _for_each(len(drafts), prepare, TOKENIZING_WINDOW)
-        await _for_each(len(drafts), complete, WINDOW_PER_SEQUENCE * info.max_num_seqs)
+        await _for_each(len(drafts), finish, WINDOW_PER_SEQUENCE * info.max_num_seqs)
     return [outputs[index] for index in range(len(drafts))]
 
 
-async def _complete(backend: Backend, request: Request, text: str | None) -> RequestOutput:
+async def complete(backend: Backend, request: Request, text: str | None) -> RequestOutput:
     output = empty_output(request, text)
     async with contextlib.aclosing(backend.generate(request)) as events:
         async for event in events:

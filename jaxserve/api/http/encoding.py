@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,13 +25,17 @@ T = TypeVar("T")
 
 
 def routes(gate: Gate) -> list[Route]:
+    return [route(path, handler) for path, handler in handlers(gate).items()]
+
+
+def handlers(gate: Gate) -> dict[str, Callable[[Call], Awaitable[Json]]]:
     paths = {
         _embeddings: ("/v1/embeddings",),
         _rerank: ("/v1/rerank", "/rerank", "/v2/rerank"),
         _score: ("/score", "/v1/score"),
         _classify: ("/classify",),
     }
-    return [route(path, partial(handler, gate)) for handler, names in paths.items() for path in names]
+    return {path: partial(handler, gate) for handler, names in paths.items() for path in names}
 
 
 async def _embeddings(gate: Gate, call: Call) -> Json:

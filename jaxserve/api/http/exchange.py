@@ -102,26 +102,37 @@ async def _read(request: Request, cleanup: contextlib.ExitStack) -> bytes:
 
     if int(headers.get("content-length", 0)) > payload.MAX_BODY_BYTES:
         raise payload.too_large()
-    if headers.get("content-encoding", "identity").lower() != "identity":
-        raise Refusal("a compressed body is not supported; send it without content-encoding", status=415)
     cleanup.callback(release)
-    start = asyncio.get_running_loop().time()
+
+    async def take(part: bytes) -> None:
+        nonlocal size
+        parts.append(part)
+        size += len(part)
+        _Endpoint.held += len(part)
+        if size > payload.MAX_BODY_BYTES:
+            raise payload.too_large()
+        if size > payload.INLINE_BYTES and _Endpoint.held > MAX_HELD_BYTES:
+            raise Overloaded(f"the server holds its limit of {MAX_HELD_BYTES} bytes of requests; retry shortly")
+
+    await receive_body(request, take)
+    return b"".join(parts)
+
+
+async def receive_body(request: Request, take: Callable[[bytes], Awaitable[None]]) -> None:
+    """Hands over each part as it comes, and refuses a body that comes too slowly."""
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise Refusal("a compressed body is not supported; send it without content-encoding", status=415)
+    start, size = asyncio.get_running_loop().time(), 0
     try:
         async with asyncio.timeout(BODY_SECONDS) as limit:
             async for part in request.stream():
-                parts.append(part)
+                await take(part)
                 size += len(part)
-                _Endpoint.held += len(part)
-                if size > payload.MAX_BODY_BYTES:
-                    raise payload.too_large()
-                if size > payload.INLINE_BYTES and _Endpoint.held > MAX_HELD_BYTES:
-                    raise Overloaded(f"the server holds its limit of {MAX_HELD_BYTES} bytes of requests; retry shortly")
                 if size >= BODY_RATE and not limit.expired():
                     limit.reschedule(start + BODY_SECONDS + size / BODY_RATE)
     except TimeoutError:
         rule = f"it has {BODY_SECONDS:g} s, and 1 s more for each {BODY_RATE} bytes"
         raise Refusal(f"the body came too slowly: {rule}", status=408, code="body_too_slow") from None
-    return b"".join(parts)
 
 
 async def _while_connected(work: Awaitable[None], receive: Receive) -> None:

@@ -48,6 +48,18 @@ async def parse(data: bytes) -> dict[str, Any]:
     return await in_turn(len(data), lambda: asyncio.to_thread(_parse, data, **hooks))
 
 
+def check(body: Any) -> int:
+    """Holds a body that came by another way to the same limits. Returns its size as JSON."""
+    try:
+        data = _dumps(body).encode()
+    except (TypeError, ValueError):
+        _refuse("holds NaN, infinity or another value that is not JSON")
+    if len(data) > MAX_BODY_BYTES:
+        raise too_large()
+    _measure(data)
+    return len(data)
+
+
 def _parse(data: bytes, **hooks: Any) -> dict[str, Any]:
     data = data.removeprefix(codecs.BOM_UTF8)
     if not data or data.isspace():

@@ -34,16 +34,19 @@ class Responses:
 
     def routes(self) -> list[BaseRoute]:
         return [
-            route("/v1/responses", self._create),
+            route("/v1/responses", self.create),
             route("/v1/responses/{id}", self._one, ["GET", "DELETE"]),
             route("/v1/responses/{id}/cancel", self._cancel),
             route("/v1/responses/{id}/input_items", self._input_items, ["GET"]),
         ]
 
+    def open(self) -> None:
+        """Nothing outlasts the process, so there is nothing to resume."""
+
     async def close(self) -> None:
         await asyncio.gather(*(job.cancel() for job in list(self._background.values())))
 
-    async def _create(self, call: Call) -> Json | EventStream:
+    async def create(self, call: Call) -> Json | EventStream:
         fields = call.fields()
         backend, info = await self._gate.find(fields.name("model"), "generate")
 
