@@ -1,0 +1,1 @@
+"""Offline jobs: their speed, their memory, and what they cost a live server."""
