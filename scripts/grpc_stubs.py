@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PROTO = Path("jaxserve/api/grpc/inference.proto")
 KSERVE = Path("jaxserve/api/grpc/kserve/kserve.proto")
+FLEET = Path("jaxserve/fleet/fleet.proto")
 GENERATOR = ("grpcio-tools==1.71.0", "grpcio==1.71.0", "protobuf==5.29.5")
 ENVIRONMENT = ROOT / ".venv-protoc"
 
@@ -44,7 +45,11 @@ def generate(folder: Path) -> dict[Path, str]:
     from google.protobuf import descriptor_pb2
     from grpc_tools import protoc
 
-    for proto, kinds in ((PROTO, ("python", "pyi", "grpc_python")), (KSERVE, ("python", "pyi"))):
+    for proto, kinds in (
+        (PROTO, ("python", "pyi", "grpc_python")),
+        (KSERVE, ("python", "pyi")),
+        (FLEET, ("python", "pyi")),
+    ):
         outputs = [f"--{kind}_out={folder}" for kind in kinds]
         if protoc.main(["protoc", f"--proto_path={ROOT}", *outputs, str(ROOT / proto)]):
             sys.exit(f"{proto} does not compile")
@@ -52,13 +57,15 @@ def generate(folder: Path) -> dict[Path, str]:
     kserve = KSERVE.with_name("kserve_pb2.py")
     files[kserve] = in_own_pool(files[kserve])
 
-    stub = runpy.run_path(str(folder / PROTO.with_name("inference_pb2.py")))
     compatibility = runpy.run_path(str(ROOT / PROTO.with_name("compatibility.py")))
-    current = compatibility["facts"](descriptor_pb2.FileDescriptorProto.FromString(stub["DESCRIPTOR"].serialized_pb))
-    baseline = compatibility["BASELINE"]
-    if broken := compatibility["breaks"](json.loads(baseline.read_text()), current):
-        sys.exit("\n  ".join([f"{PROTO} breaks existing callers; add new fields or RPCs instead:", *broken]))
-    return files | {baseline.relative_to(ROOT): json.dumps(current, indent=2) + "\n"}
+    for proto in (PROTO, FLEET):
+        stub = runpy.run_path(str(folder / proto.with_name(f"{proto.stem}_pb2.py")))
+        file = descriptor_pb2.FileDescriptorProto.FromString(stub["DESCRIPTOR"].serialized_pb)
+        current, baseline = compatibility["facts"](file), proto.with_name(compatibility["BASELINE"].name)
+        if broken := compatibility["breaks"](json.loads((ROOT / baseline).read_text()), current):
+            sys.exit("\n  ".join([f"{proto} breaks existing callers; add new fields or RPCs instead:", *broken]))
+        files[baseline] = json.dumps(current, indent=2) + "\n"
+    return files
 
 
 def main() -> None:

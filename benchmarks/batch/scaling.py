@@ -1,9 +1,14 @@
-"""Time and peak memory of a job on a scripted back end, at two sizes."""
+"""Time and peak memory of a job on a scripted back end, at two sizes.
+
+A shared host's speed drifts, so the small job runs ten times on one core while the large one runs on another.
+"""
 
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 SIZES = (100_000, 1_000_000)
@@ -21,7 +26,6 @@ def measure(model: str, folder: Path) -> dict[str, Any]:
     import pyarrow.json
     import pyarrow.parquet
 
-    figures: dict[str, Any] = {}
     for size in SIZES:
         with (folder / f"{size}.jsonl").open("w") as file:
             for index in range(size):
@@ -32,12 +36,23 @@ def measure(model: str, folder: Path) -> dict[str, Any]:
                 }
                 file.write(json.dumps(row) + "\n")
         pyarrow.parquet.write_table(pyarrow.json.read_json(file.name), folder / f"{size}.parquet")
-        for kind in ("jsonl", "parquet"):
-            command = [sys.executable, "-c", SCRIPT, f"{folder}/{size}.{kind}", f"{folder}/out-{size}.{kind}"]
-            rows, seconds, peak = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+    def run(kind: str, size: int) -> dict[str, float]:
+        runs = []
+        for number in range(max(SIZES) // size):
+            paths = f"{folder}/{size}.{kind}", f"{folder}/out-{size}-{number}.{kind}"
+            rows, *figures = json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT, *paths]))
             assert rows == size
-            figures.setdefault(kind, {})[size] = {"seconds": round(seconds, 1), "peak MiB": round(peak, 1)}
-    for sizes in figures.values():
-        small, large = sizes.values()
-        sizes["ratio"] = {name: round(large[name] / small[name], 2) for name in small}
+            runs.append(figures)
+        return {
+            "seconds": round(mean(each[0] for each in runs), 1),
+            "peak MiB": round(max(each[1] for each in runs), 1),
+        }
+
+    figures = {}
+    for kind in ("jsonl", "parquet"):
+        with ThreadPoolExecutor() as pool:
+            small, large = pool.map(run, [kind] * 2, SIZES)
+        ratio = {name: round(large[name] / small[name], 2) for name in small}
+        figures[kind] = {SIZES[0]: small, SIZES[1]: large, "ratio": ratio}
     return figures

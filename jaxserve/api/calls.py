@@ -1,12 +1,14 @@
-"""The call that the running task serves: which API it came by, and which trace it continues."""
+"""The call that the running task serves: who made it, which API it came by, and which trace it continues."""
 
 import re
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import grpc
+
+from jaxserve.api.access import Caller
 
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
@@ -14,6 +16,7 @@ App = Callable[[Message, Callable[[], Awaitable[Message]], Send], Awaitable[None
 OnRefusal = Callable[["Call", str], None]  # also gets the status
 
 PROBES = ("/health", "/metrics", "/grpc.health.")  # their failing is an answer, not a refusal
+_HEADERS = ("traceparent", "tracestate", "cache-control")
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")
 
 
@@ -24,6 +27,9 @@ class Call:
     tracestate: str = ""
     on_refusal: OnRefusal = lambda *_: None
     request_id: str = ""  # once it is known
+    cache_control: str = ""
+    caller: Caller = Caller()
+    headers: dict[str, str] = field(default_factory=dict)  # for the reply
 
     @property
     def trace_id(self) -> str | None:
@@ -36,6 +42,21 @@ _current: ContextVar[Call] = ContextVar("call", default=Call())  # noqa: B039 (i
 
 def current() -> Call:
     return _current.get()
+
+
+def act_for(caller: Caller) -> None:
+    """For the rest of the task."""
+    _current.set(replace(current(), caller=caller))
+
+
+def tenant() -> str:
+    return _current.get().caller.tenant
+
+
+def tell(headers: Mapping[str, str]) -> None:
+    """Adds them to the reply, if it has not begun. gRPC sends them as trailers."""
+    if (call := current()).api:
+        call.headers.update(headers)
 
 
 def continue_trace(traceparent: str, tracestate: str = "") -> None:
@@ -66,11 +87,14 @@ class HttpCalls:
             return await self._app(scope, receive, send)
 
         def watched(message: Message) -> Awaitable[None]:
-            if (status := message.get("status", 0)) >= 400:
-                refused(status, _header(message, b"x-request-id"))
+            if status := message.get("status"):
+                message["headers"] = [*message["headers"], *((k.encode(), v.encode()) for k, v in call.headers.items())]
+                if status >= 400:
+                    refused(status, _header(message, b"x-request-id"))
             return send(message)
 
-        call = Call(scope["type"], _header(scope, b"traceparent"), _header(scope, b"tracestate"), self._on_refusal)
+        parent, state, cache = (_header(scope, name.encode()) for name in _HEADERS)
+        call = Call(scope["type"], parent, state, self._on_refusal, cache_control=cache)
         token = _current.set(call)
         try:
             await self._app(scope, receive, watched)
@@ -87,11 +111,9 @@ class GrpcCalls(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Callable[..., Any], details: Any) -> Any:
         if not details.method.startswith(PROBES):
             api = "kserve" if details.method.startswith("/inference.") else "grpc"
-            trace = (
-                ",".join(value for key, value in details.invocation_metadata if key == name)
-                for name in ("traceparent", "tracestate")
-            )
-            _current.set(Call(api, next(trace), next(trace), self._on_refusal))
+            given = details.invocation_metadata
+            parent, state, cache = (",".join(value for key, value in given if key == name) for name in _HEADERS)
+            _current.set(Call(api, parent, state, self._on_refusal, cache_control=cache))
         return await continuation(details)
 
 

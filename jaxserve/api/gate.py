@@ -2,56 +2,102 @@
 
 import contextlib
 import reprlib
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from jaxserve.protocol import (
     Backend,
-    Chat,
     Encoded,
     EncodeRequest,
     Event,
     InvalidRequest,
+    LocalBackend,
     ModelInfo,
     NotFound,
     Request,
     Task,
-    TokenizerInfo,
     Unavailable,
 )
+from jaxserve.protocol.backend import Wrapper
+
+Layer = Callable[[Backend, ModelInfo], Backend]  # called for each request
+
+
+class Catalog(Protocol):
+    """A server's models, which can change while it runs."""
+
+    def infos(self) -> Mapping[str, ModelInfo]:
+        """By the name that callers use."""
+        ...
+
+    def backend(self, name: str, task: Task | None) -> Backend:
+        """For one request."""
+        ...
+
+    def engines(self) -> Sequence[tuple[LocalBackend, ModelInfo]]:
+        """What there is to measure, watch and close. Any thread may ask."""
+        ...
+
+
+class Loaded:
+    """Models that stay for as long as the server."""
+
+    def __init__(self, models: Sequence[tuple[LocalBackend, ModelInfo]]) -> None:
+        self._models = models
+        self._infos = {info.model: info for _, info in models}
+        self._backends = {info.model: backend for backend, info in models}
+
+    def infos(self) -> Mapping[str, ModelInfo]:
+        return self._infos
+
+    def backend(self, name: str, task: Task | None) -> Backend:
+        return self._backends[name]
+
+    def engines(self) -> Sequence[tuple[LocalBackend, ModelInfo]]:
+        return self._models
 
 
 class Gate:
     """Finds a model's `Backend`, and refuses new calls unless it is serving. Any thread can set `state`."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: Sequence[Layer] = ()) -> None:
+        """The first layer is the innermost."""
         self.state = "loading"  # then "serving"; then "draining" or "failed"
         self.active = 0  # generations and encodings that have not ended
-        self._models: dict[str, tuple[Backend, ModelInfo]] = {}
+        self.catalog: Catalog = Loaded(())
+        self._layers = layers
 
     @property
     def serving(self) -> bool:
         return self.state == "serving"
 
-    def open(self, models: Sequence[tuple[Backend, ModelInfo]]) -> None:
-        self._models = {info.model: (_Admitted(self, backend), info) for backend, info in models}
-        self.state = "serving"
+    def open(self, models: Sequence[tuple[Any, ModelInfo]]) -> None:
+        self.serve(Loaded(models))
+
+    def serve(self, catalog: Catalog) -> None:
+        self.catalog, self.state = catalog, "serving"
 
     async def models(self) -> list[ModelInfo]:
         self.admit()
-        return [info for _, info in self._models.values()]
+        return list(self.catalog.infos().values())
 
     async def find(self, name: str = "", task: Task | None = None) -> tuple[Backend, ModelInfo]:
         """Without a name, the first model whose main task it is, or else the first that can do it."""
         self.admit()
-        if name and name not in self._models:
-            served = f"{', '.join(map(repr, self._models))} {'is' if len(self._models) == 1 else 'are'}"
+        if not (infos := self.catalog.infos()):
+            raise Unavailable("no replica with a model is known now; retry shortly")
+        if name and name not in infos:
+            served = f"{', '.join(map(repr, infos))} {'is' if len(infos) == 1 else 'are'}"
             raise NotFound(f"model {reprlib.repr(name)} is not served here; {served}")
-        able = [model for model, (_, info) in self._models.items() if task is None or task in info.tasks]
-        able.sort(key=lambda model: self._models[model][1].tasks[0] != (task or "generate"))
-        if able and name in ("", *able):
-            return self._models[name or able[0]]
-        asked = f"model {name!r} cannot {task}" if name else f"no model here can {task}"
-        raise InvalidRequest(asked + (f"; use {able[0]!r}" if able else "; the server needs one that can"))
+        able = [model for model, info in infos.items() if task is None or task in info.tasks]
+        able.sort(key=lambda model: infos[model].tasks[0] != (task or "generate"))
+        if not able or name not in ("", *able):
+            asked = f"model {name!r} cannot {task}" if name else f"no model here can {task}"
+            raise InvalidRequest(asked + (f"; use {able[0]!r}" if able else "; the server needs one that can"))
+        backend, info = self.catalog.backend(name or able[0], task), infos[name or able[0]]
+        for layer in self._layers:
+            backend = layer(backend, info)
+        return _Admitted(self, backend), info
 
     def admit(self) -> None:
         if not self.serving:
@@ -73,30 +119,19 @@ class Gate:
             self.active -= 1
 
 
-class _Admitted:
+class _Admitted(Wrapper):
     """A `Backend` behind the gate, which may have closed since it was found."""
 
     def __init__(self, gate: Gate, backend: Backend) -> None:
-        self._gate, self._backend = gate, backend
-
-    async def info(self) -> ModelInfo:
-        return await self._backend.info()
-
-    async def tokenizer_info(self) -> TokenizerInfo:
-        return await self._backend.tokenizer_info()
-
-    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
-        return await self._backend.tokenize(prompt, add_special_tokens=add_special_tokens)
-
-    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return await self._backend.detokenize(token_ids, skip_special_tokens=skip_special_tokens)
+        super().__init__(backend)
+        self._gate = gate
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         with self._gate.running():
-            async with contextlib.aclosing(self._backend.generate(request)) as events:
+            async with contextlib.aclosing(self.inner.generate(request)) as events:
                 async for event in events:
                     yield event
 
     async def encode(self, request: EncodeRequest) -> Encoded:
         with self._gate.running():
-            return await self._backend.encode(request)
+            return await self.inner.encode(request)

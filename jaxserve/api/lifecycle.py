@@ -9,13 +9,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from jaxserve.api.server import Server
-from jaxserve.protocol import JaxserveError, LocalBackend, ModelInfo
+from jaxserve.protocol import JaxserveError, ModelInfo
 
 T = TypeVar("T")
+Open = Callable[[Server], Awaitable[Any]]  # makes the server serve, however long that takes
 POLL_SECONDS = 0.05
 WATCHDOG_SECONDS = 0.25
 CLOSE_SECONDS = 2.0  # for the backends to fail the requests that are left
@@ -35,7 +36,7 @@ class Followers(Protocol):
 
 def serve(
     bind: Callable[[], Server],
-    load: Callable[[], Sequence[LocalBackend]],
+    load: Open,
     on_ready: Callable[[Server, list[ModelInfo]], Awaitable[None]],
     grace_period: float,
     followers: Followers | None = None,
@@ -72,24 +73,23 @@ class _Process:
     async def run(
         self,
         bind: Callable[[], Server],
-        load: Callable[[], Sequence[LocalBackend]],
+        load: Open,
         on_ready: Callable[[Server, list[ModelInfo]], Awaitable[None]],
     ) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._on_signal)
         server = bind()
         await server.start()
-        loading = _on_thread(load, "jaxserve-load")
+        loading = asyncio.ensure_future(load(server))
         either: list[asyncio.Future[Any]] = [loading, self._stopping]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._stopping.done():
             logger.info("Stopped while loading")
             return 0
-        backends = loading.result()
-        infos = [await backend.info() for backend in backends]
-        await server.open(*backends)
-        _on_thread(lambda: self._watch(list(zip(backends, infos, strict=True)), server), "jaxserve-watchdog")
-        greeting = asyncio.create_task(self._greet(on_ready(server, infos)))
+        loading.result()
+        catalog = server.gate.catalog
+        on_thread(lambda: self._watch(server), "jaxserve-watchdog")
+        greeting = asyncio.create_task(self._greet(on_ready(server, list(catalog.infos().values()))))
         await self._stopping
         greeting.cancel()
 
@@ -102,7 +102,8 @@ class _Process:
         if server.gate.active:
             logger.warning("%d unfinished requests end as UNAVAILABLE", server.gate.active)
         self._closing.set()
-        await asyncio.wait([_on_thread(each.close, "jaxserve-close") for each in backends], timeout=CLOSE_SECONDS)
+        if closing := [on_thread(each.close, "jaxserve-close") for each, _ in catalog.engines()]:
+            await asyncio.wait(closing, timeout=CLOSE_SECONDS)
         await asyncio.wait([asyncio.create_task(server.stop(FLUSH_SECONDS))], timeout=FLUSH_SECONDS)
         return int(self._failed)
 
@@ -124,9 +125,10 @@ class _Process:
         except (JaxserveError, OSError) as error:
             logger.error("%s", error)
 
-    def _watch(self, models: Sequence[tuple[LocalBackend, ModelInfo]], server: Server) -> None:
+    def _watch(self, server: Server) -> None:
         """On its own thread, so that it can end the process even when the event loop is stuck too."""
-        while not (failures := [(info.model, cause) for each, info in models if (cause := each.failure())]):
+        engines = server.gate.catalog.engines
+        while not (failures := [(info.model, cause) for each, info in engines() if (cause := each.failure())]):
             if self._closing.wait(WATCHDOG_SECONDS):
                 return
         if self._closing.is_set():
@@ -139,7 +141,7 @@ class _Process:
         _exit(1)
 
 
-def _on_thread(function: Callable[[], T], name: str) -> asyncio.Future[T]:
+def on_thread(function: Callable[[], T], name: str) -> asyncio.Future[T]:
     """Unlike `asyncio.to_thread`, this needs no free worker in a pool that stuck calls may have filled."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 

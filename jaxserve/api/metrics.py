@@ -6,7 +6,8 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from jaxserve.protocol import EncodeRequest, LocalBackend, ModelInfo, Request, Stats, limits
+from jaxserve.api.gate import Gate
+from jaxserve.protocol import EncodeRequest, ModelInfo, Request, Stats, limits
 from jaxserve.protocol.records import CANCELLED, Record
 
 SECONDS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
@@ -99,8 +100,8 @@ class Targets(NamedTuple):
 class Metrics:
     """One registry for all of a server's models."""
 
-    def __init__(self, targets: Targets, state: Callable[[], str]) -> None:
-        self.targets, self._state = targets, state
+    def __init__(self, targets: Targets, gate: Callable[[], Gate]) -> None:
+        self.targets, self._gate = targets, gate
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.histograms = {
@@ -117,15 +118,17 @@ class Metrics:
         for api, statuses in REFUSALS.items():
             for status in statuses:
                 self.refusals.labels(api, status)
-        self._models: list[tuple[LocalBackend, ModelInfo]] = []
+        self._models: dict[str, ModelMetrics] = {}
         registry.register(self)  # type: ignore[arg-type]
 
-    def add(self, backend: LocalBackend, info: ModelInfo) -> "ModelMetrics":
-        self._models.append((backend, info))
-        return ModelMetrics(self, info)
+    def of(self, info: ModelInfo) -> "ModelMetrics":
+        if (known := self._models.get(info.model)) is None or known.info is not info:
+            known = self._models[info.model] = ModelMetrics(self, info)
+        return known
 
     def collect(self) -> Iterator[Metric]:
-        engines = [(info.model, backend.stats()) for backend, info in self._models]
+        models, state = self._gate().catalog.engines(), self._gate().state
+        engines = [(info.model, backend.stats()) for backend, info in models]
         for family, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for name, (field, help) in table.items():
                 metric = family(name, help, labels=["model_name"])
@@ -139,23 +142,21 @@ class Metrics:
                     metric.add_metric([model, str(index)], value)
             yield metric
         yield from _cache_tiers(engines)
-        infos = [info for _, info in self._models]
+        infos = [info for _, info in models]
         cache = {"block_size": "page_size", "num_gpu_blocks": "num_pages", "enable_prefix_caching": "prefix_caching"}
         yield _facts("vllm:cache_config_info", "The KV cache.", cache, [i for i in infos if "generate" in i.tasks])
         engine = {name: name for name in ("fingerprint", "dtype", "kernels", "mesh", "device")}
         yield _facts("jaxserve:model_info", "What is being served.", engine, infos)
         yield _gauge("jaxserve:max_model_len", "The context.", "model_name", {i.model: i.max_model_len for i in infos})
         yield _gauge("jaxserve:target_seconds", "Goodput's latency targets.", "target", self.targets._asdict())
-        yield _gauge(
-            "jaxserve:server_state", "1 for the present one.", "state", {s: s == self._state() for s in STATES}
-        )
+        yield _gauge("jaxserve:server_state", "1 for the present one.", "state", {s: s == state for s in STATES})
 
 
 class ModelMetrics:
     """Takes in one model's requests."""
 
     def __init__(self, metrics: Metrics, info: ModelInfo) -> None:
-        self._info, self._targets, self._tallies = info, metrics.targets, metrics.tallies
+        self.info, self._targets, self._tallies = info, metrics.targets, metrics.tallies
         names = HISTOGRAMS_OF_ALL | (HISTOGRAMS_OF_DECODERS if "generate" in info.tasks else {})
         self._histograms = {name: metrics.histograms[name].labels(info.model) for name in names}
         encodes = [task for task in info.tasks if task != "generate"]
@@ -184,7 +185,7 @@ class ModelMetrics:
             return None
         self._observe("vllm:e2e_request_latency_seconds", record.seconds)
         self._observe("vllm:request_prompt_tokens", sum(record.prompt_tokens))
-        self._observe("jaxserve:request_context_usage", record.context_tokens / self._info.max_model_len)
+        self._observe("jaxserve:request_context_usage", record.context_tokens / self.info.max_model_len)
         if isinstance(record.request, EncodeRequest):
             self._count("jaxserve:encoder_requests", record.task)
             self._count("jaxserve:encoder_inputs", record.task, by=len(record.prompt_tokens))
@@ -193,13 +194,13 @@ class ModelMetrics:
         self._judge(record)
 
     def _generated(self, record: Record, request: Request) -> None:
-        samples, room = record.samples.values(), self._info.max_model_len - len(request.prompt_token_ids)
+        samples, room = record.samples.values(), self.info.max_model_len - len(request.prompt_token_ids)
         self._count(
             "jaxserve:context_exhausted", by=sum(s.finish_reason == "length" and s.length == room for s in samples)
         )
         self._observe("vllm:request_generation_tokens", record.output_tokens)
         self._observe("vllm:request_max_num_generation_tokens", max(sample.tokens for sample in samples))
-        self._observe("vllm:request_params_max_tokens", request.token_budget(self._info.max_model_len))
+        self._observe("vllm:request_params_max_tokens", request.token_budget(self.info.max_model_len))
         self._observe("vllm:request_params_n", request.sampling.n)
         self._observe("vllm:request_time_per_output_token_seconds", record.time_per_token)
         if not record.streamed:
@@ -223,7 +224,7 @@ class ModelMetrics:
             self._histograms[name].observe(value)
 
     def _count(self, name: str, *labels: str, by: int = 1) -> None:
-        self._tallies[name].labels(self._info.model, *labels).inc(by)
+        self._tallies[name].labels(self.info.model, *labels).inc(by)
 
 
 def _cache_tiers(engines: Sequence[tuple[str, Stats]]) -> Iterator[Metric]:

@@ -3,8 +3,6 @@
 import codecs
 import contextlib
 import errno
-import hashlib
-import hmac
 import ipaddress
 import os
 import re
@@ -14,7 +12,7 @@ import ssl
 from pathlib import Path
 from typing import NoReturn
 
-from jaxserve.protocol import ConfigError, Unauthenticated
+from jaxserve.protocol import ConfigError
 
 BACKLOG = 4096
 OPEN_FILES = 65536
@@ -76,16 +74,6 @@ def check_api_key(key: str) -> str:
     return key
 
 
-def authenticate(authorization: str | None, api_key: str) -> None:
-    """Checks an `authorization` header. Comparing digests keeps even the key's length out of the timing."""
-    scheme, _, given = (authorization or "").partition(" ")
-    if scheme.lower() != "bearer":
-        raise Unauthenticated("this server needs an API key; send the header `authorization: Bearer KEY`")
-    digests = [hashlib.sha256(key.encode(errors="replace")).digest() for key in (given.strip(), api_key)]
-    if not hmac.compare_digest(*digests):
-        raise Unauthenticated("the API key is wrong")
-
-
 def trusting(path: str | os.PathLike[str], name: str = "ca_file") -> ssl.SSLContext:
     """A client's context that trusts the certificates in one file."""
     context, text = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), _read_pem(name, path).decode("ascii", errors="ignore")
@@ -101,18 +89,23 @@ def read_certificates(name: str, path: str | os.PathLike[str]) -> bytes:
     return _read_pem(name, path)
 
 
-def read_identity(certfile: str, keyfile: str) -> tuple[bytes, bytes]:
-    """A server's private key and certificate chain, known to belong together."""
-    chain, key = read_certificates("ssl_certfile", certfile), _read_pem("ssl_keyfile", keyfile)
+def read_identity(certfile: str | None, keyfile: str | None, of: str = "ssl") -> tuple[bytes, bytes] | None:
+    """A private key and its certificate chain, known to belong together. `of` begins the names of the two settings."""
+    if certfile is None and keyfile is None:
+        return None
+    if certfile is None or keyfile is None:
+        raise ConfigError(f"TLS needs both {of}_certfile and {of}_keyfile; only one is set")
+    certfile, keyfile = os.path.expanduser(certfile), os.path.expanduser(keyfile)
+    chain, key = read_certificates(f"{of}_certfile", certfile), _read_pem(f"{of}_keyfile", keyfile)
 
     def no_password() -> NoReturn:
-        raise ConfigError(f"ssl_keyfile {keyfile} is encrypted; give a key without a password")
+        raise ConfigError(f"{of}_keyfile {keyfile} is encrypted; give a key without a password")
 
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password=no_password)
     except ssl.SSLError as error:
         cause = error.reason or "it holds no PEM key"
-        raise ConfigError(f"ssl_keyfile {keyfile} is not the private key of {certfile}: {cause}") from None
+        raise ConfigError(f"{of}_keyfile {keyfile} is not the private key of {certfile}: {cause}") from None
     return key, chain
 
 

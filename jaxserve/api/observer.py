@@ -2,25 +2,15 @@
 
 import functools
 import logging
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from jaxserve.api import calls
 from jaxserve.api.calls import Call
 from jaxserve.api.metrics import Metrics, ModelMetrics
 from jaxserve.api.otlp import Exporter
-from jaxserve.protocol import (
-    Backend,
-    Chat,
-    Encoded,
-    EncodeRequest,
-    Event,
-    LocalBackend,
-    ModelInfo,
-    Request,
-    TokenizerInfo,
-    limits,
-)
+from jaxserve.protocol import Backend, Encoded, EncodeRequest, Event, ModelInfo, Request, limits
+from jaxserve.protocol.backend import Wrapper
 from jaxserve.protocol.records import CANCELLED, Record, record_encoding, record_generation
 
 logger = logging.getLogger("jaxserve.requests")
@@ -31,8 +21,8 @@ class Observer:
         self._metrics = metrics
         self.exporter: Exporter | None = None
 
-    def watch(self, backend: LocalBackend, info: ModelInfo) -> Backend:
-        return _Observed(self, backend, info, self._metrics.add(backend, info))
+    def watch(self, backend: Backend, info: ModelInfo) -> Backend:
+        return _Observed(self, backend, info, self._metrics.of(info))
 
     def refused(self, call: Call, status: str) -> None:
         """The error's message is for the caller alone, since it can quote the request."""
@@ -47,30 +37,19 @@ class Observer:
             _log(f"request {outcome}", call, span | _fields(record))
 
 
-class _Observed:
+class _Observed(Wrapper):
     def __init__(self, observer: Observer, backend: Backend, info: ModelInfo, metrics: ModelMetrics) -> None:
-        self._observer, self._backend, self._info, self._metrics = observer, backend, info, metrics
-
-    async def info(self) -> ModelInfo:
-        return await self._backend.info()
-
-    async def tokenizer_info(self) -> TokenizerInfo:
-        return await self._backend.tokenizer_info()
-
-    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
-        return await self._backend.tokenize(prompt, add_special_tokens=add_special_tokens)
-
-    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return await self._backend.detokenize(token_ids, skip_special_tokens=skip_special_tokens)
+        super().__init__(backend)
+        self._observer, self._info, self._metrics = observer, info, metrics
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        events, metrics = self._backend.generate(request), self._metrics
+        events, metrics = self.inner.generate(request), self._metrics
         if request.priority == limits.BACKGROUND:
             return record_generation(events, request, self._info, self._on_end(request))
         return record_generation(events, request, self._info, self._on_end(request), metrics.first_token, metrics.gap)
 
     async def encode(self, request: EncodeRequest) -> Encoded:
-        return await record_encoding(self._backend.encode(request), request, self._info, self._on_end(request))
+        return await record_encoding(self.inner.encode(request), request, self._info, self._on_end(request))
 
     def _on_end(self, request: Request | EncodeRequest) -> functools.partial[None]:
         return functools.partial(self._observer.ended, calls.identify(request.request_id), self._metrics)
@@ -91,5 +70,6 @@ def _fields(record: Record) -> dict[str, Any]:
 
 def _log(message: str, call: Call, fields: dict[str, Any]) -> None:
     named = {"request_id": call.request_id[: limits.MAX_NAME_CHARS], "trace_id": call.trace_id, "api": call.api}
+    named["tenant"] = call.caller.tenant
     known = {name: value for name, value in (named | fields).items() if value not in (None, "")}
     logger.info(message, extra={"fields": known})

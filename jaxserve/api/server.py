@@ -1,18 +1,18 @@
 """Both ports over one gate. They answer health checks from the start, and requests once a backend is given."""
 
 import asyncio
-import os
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from starlette.routing import BaseRoute
 
 from jaxserve.api import calls, network, origins
-from jaxserve.api.gate import Gate
+from jaxserve.api.access import Access, OneKey
+from jaxserve.api.gate import Catalog, Gate, Layer, Loaded
 from jaxserve.api.grpc.server import GrpcServer
 from jaxserve.api.http.app import create_app
 from jaxserve.api.http.responses.routes import Responses
-from jaxserve.api.http.responses.store import MemoryStore
+from jaxserve.api.http.responses.store import MemoryStore, Store
 from jaxserve.api.http.server import HttpServer
 from jaxserve.api.metrics import Metrics, Targets
 from jaxserve.api.observer import Observer
@@ -43,32 +43,35 @@ class Server:
         api_key: str | None = None,
         ssl_certfile: str | None = None,
         ssl_keyfile: str | None = None,
+        ssl_ca_certs: str | None = None,
         max_connection_age: float = 0,
         allowed_origins: str | None = None,
         otlp_traces_endpoint: str | None = None,
         goodput_ttft: float = 2.0,
         goodput_tpot: float = 0.1,
         services: Sequence[Callable[[Gate], Service]] = (),
+        rpcs: Sequence[Callable[[Gate], tuple[Any, object]]] = (),
+        layers: Sequence[Layer] = (),
+        access: Access | None = None,
+        store: Store | None = None,
     ) -> None:
-        if api_key is not None:
-            network.check_api_key(api_key)
-        if (ssl_certfile is None) != (ssl_keyfile is None):
-            raise ConfigError("TLS needs both ssl_certfile and ssl_keyfile; only one is set")
+        """The last five are for a layer above. Each of `rpcs` gives a gRPC service's descriptor and its servicer."""
+        access, identity = access or OneKey(api_key), network.read_identity(ssl_certfile, ssl_keyfile)
         if port == grpc_port != 0:
             raise ConfigError(f"port and grpc_port are both {port}; give each its own")
-        identity = None
-        if ssl_certfile is not None and ssl_keyfile is not None:
-            ssl_certfile, ssl_keyfile = os.path.expanduser(ssl_certfile), os.path.expanduser(ssl_keyfile)
-            identity = network.read_identity(ssl_certfile, ssl_keyfile)
-        self.host, self.tls, self.gate = network.resolve(host), identity is not None, Gate()
-        self.origins, self.responses = origins.parse(allowed_origins), Responses(self.gate, MemoryStore())
-        metrics = Metrics(Targets(goodput_ttft, goodput_tpot), lambda: self.gate.state)
-        self._observer = Observer(metrics)
-        routes = create_app(self.gate, metrics.registry, api_key=api_key, allowed_origins=self.origins)
+        if ssl_ca_certs is not None and identity is None:
+            raise ConfigError("ssl_ca_certs checks callers' certificates, and needs ssl_certfile and ssl_keyfile")
+        roots = None if ssl_ca_certs is None else network.read_certificates("ssl_ca_certs", ssl_ca_certs)
+        self.host, self.tls = network.resolve(host), identity is not None
+        self.metrics = Metrics(Targets(goodput_ttft, goodput_tpot), lambda: self.gate)
+        self._observer = Observer(self.metrics)
+        self.gate: Gate = Gate([*layers, self._observer.watch])
+        self.origins, self.responses = origins.parse(allowed_origins), Responses(self.gate, store or MemoryStore())
+        routes = create_app(self.gate, self.metrics.registry, access, self.origins, certified=roots is not None)
         self._services: list[Service] = [self.responses, *(make(self.gate) for make in services)]
         routes.router.routes += [each for service in self._services for each in service.routes()]
-        app = calls.HttpCalls(routes, self._observer.refused)
-        self._http = HttpServer(app, self.host, port, certfile=ssl_certfile, keyfile=ssl_keyfile)
+        self.app = app = calls.HttpCalls(routes, self._observer.refused)
+        self._http = HttpServer(app, self.host, port, certfile=ssl_certfile, keyfile=ssl_keyfile, ca=ssl_ca_certs)
         try:
             if otlp_traces_endpoint is not None:
                 self._observer.exporter = Exporter(otlp_traces_endpoint)
@@ -76,8 +79,10 @@ class Server:
                 self.gate,
                 self.host,
                 grpc_port,
-                api_key=api_key,
+                access=access,
                 identity=identity,
+                client_roots=roots,
+                more=[make(self.gate) for make in rpcs],
                 max_connection_age=max_connection_age,
                 interceptors=[calls.GrpcCalls(self._observer.refused)],
             )
@@ -98,10 +103,15 @@ class Server:
         for name in names:
             if names.count(name) > 1:
                 raise ConfigError(f"two models are named {name!r}; give each its own served_model_name")
-        self.gate.open([(self._observer.watch(backend, info), info) for backend, info in models])
+        self.serve(Loaded(models))
+        return models[0][1]
+
+    def serve(self, catalog: Catalog) -> None:
+        for info in catalog.infos().values():
+            self.metrics.of(info)
+        self.gate.serve(catalog)
         for service in self._services:
             service.open()
-        return models[0][1]
 
     async def stop(self, grace: float) -> None:
         """Ends the services' own work, and closes the ports. Replies on their way have `grace` seconds to arrive."""

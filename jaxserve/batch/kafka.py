@@ -41,14 +41,9 @@ class _Partition:
 class KafkaWorker:
     def __init__(self, settings: KafkaSettings, rows: RowSettings, max_outage: float) -> None:
         """It connects in `run`."""
-        try:
-            import confluent_kafka
-        except ImportError:
-            raise ConfigError(
-                'the Kafka worker needs confluent-kafka; in the checkout, run: pip install ".[kafka]"'
-            ) from None
-        self._kafka, self._settings, self._max_outage = confluent_kafka, settings, max_outage
-        self._properties, self._columns = _properties(settings), {kind: Columns(rows) for kind in (False, True)}
+        self._kafka, self._settings, self._max_outage = _library(), settings, max_outage
+        self._properties = _properties(settings.brokers, settings.kafka_properties)
+        self._columns = {kind: Columns(rows) for kind in (False, True)}
         self._columns[True].openai = True
         self._partitions: dict[int, _Partition] = {}
         self._revoked: list[int] = []
@@ -210,8 +205,25 @@ class KafkaWorker:
         return not error
 
 
-def _properties(settings: KafkaSettings) -> dict[str, str]:
-    found, path = {"bootstrap.servers": settings.brokers}, settings.kafka_properties
+def producer(brokers: str, properties: str | None, settings: dict[str, Any]) -> Any:
+    """`properties` is a file, which overrides `settings`."""
+    kafka, log = _library(), {"logger": logging.getLogger("jaxserve.kafka"), "log_level": 3}
+    try:
+        return kafka.Producer(log | settings | _properties(brokers, properties))
+    except kafka.KafkaException as error:
+        raise ConfigError(f"Kafka's client refuses its properties: {error.args[0].str()}") from None
+
+
+def _library() -> Any:
+    try:
+        import confluent_kafka
+    except ImportError:
+        raise ConfigError('Kafka needs confluent-kafka; in the checkout, run: pip install ".[kafka]"') from None
+    return confluent_kafka
+
+
+def _properties(brokers: str, path: str | None) -> dict[str, str]:
+    found = {"bootstrap.servers": brokers}
     try:
         lines = Path(path).expanduser().read_text("utf-8-sig").splitlines() if path else []
     except (OSError, UnicodeError) as error:

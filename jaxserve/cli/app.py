@@ -11,13 +11,28 @@ from jaxserve.cli import terminal
 from jaxserve.cli.batch import batch, batch_merge, batch_status, kafka
 from jaxserve.cli.bench import bench
 from jaxserve.cli.convert import convert
+from jaxserve.cli.gateway import gateway, key
 from jaxserve.cli.plan import plan
 from jaxserve.cli.selftest import selftest
 from jaxserve.cli.serve import serve
 from jaxserve.cli.talk import chat, generate
 from jaxserve.protocol import JaxserveError
 
-COMMANDS = (serve, generate, chat, batch, batch_status, batch_merge, kafka, bench, plan, convert, selftest)
+COMMANDS = (
+    serve,
+    gateway,
+    key,
+    generate,
+    chat,
+    batch,
+    batch_status,
+    batch_merge,
+    kafka,
+    bench,
+    plan,
+    convert,
+    selftest,
+)
 
 app = typer.Typer(
     add_completion=False,

@@ -28,9 +28,10 @@ def merged(path: str | None, given: dict[str, Any]) -> dict[str, Any]:
     return overridden({} if path is None else read(path), given)
 
 
-def read(path: str) -> dict[str, Any]:
+def read(path: str, groups: tuple[Any, ...] = ()) -> dict[str, Any]:
     """A value is read as its setting's type, not by YAML's guess, which makes `revision: 0123` the number 83."""
-    values = _settings(path, _entries(path), _KINDS | {"models": list})
+    kinds = {name: spec.metadata["kind"] for name, spec in settings_of(*groups).items()}
+    values = _settings(path, _entries(path), kinds or _KINDS | {"models": list})
     if "model" in values and "models" in values:
         raise ConfigError(f"{path} has both model and models; move the one into the list")
     return values
@@ -59,17 +60,26 @@ def _settings(path: str, pairs: list[tuple[yaml.Node, yaml.Node]], kinds: dict[s
         if not isinstance(key, yaml.ScalarNode):
             raise ConfigError(f"{where}: a key must be a setting's name")
         name = key.value.removeprefix("--").replace("-", "_")
+        if name not in kinds and name in (*_KINDS, "models") and "model" not in kinds:
+            raise ConfigError(f"{where}: {name} is for a replica, and this is a gateway's file")
         if name not in kinds and name in (*_KINDS, "models"):
             raise ConfigError(f"{where}: {name} is for the whole server; move it out of the model's entry")
         if name not in kinds:
             nearest = difflib.get_close_matches(name.lower(), kinds, n=1)
-            hint = f"did you mean {nearest[0]}?" if nearest else "`jaxserve serve --help` lists them"
+            command = "serve" if "model" in kinds else "gateway"
+            hint = f"did you mean {nearest[0]}?" if nearest else f"`jaxserve {command} --help` lists them"
             raise ConfigError(f"{where}: unknown setting {key.value!r}; {hint}")
         if name in lines:
             raise ConfigError(f"{where}: {name} is already set on line {lines[name]}; keep one of them")
         lines[name] = line
         if name == "models":
             values[name] = _models(path, where, node)
+            continue
+        if kinds[name] is list:
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            if not all(isinstance(item, yaml.ScalarNode) for item in items):
+                raise ConfigError(f"{where}: {name} must be a value, or a list of values")
+            values[name] = [item.value for item in items]
             continue
         if name == "pinned_prefixes" and not isinstance(node, yaml.ScalarNode):
             values[name] = _nested(node, f"{where}: {name}", itertools.count())
@@ -79,7 +89,7 @@ def _settings(path: str, pairs: list[tuple[yaml.Node, yaml.Node]], kinds: dict[s
         if not node.value:  # an `api_key:` that a template failed to fill must not open the server
             raise ConfigError(f"{where}: {name} has no value; give one, or remove the line")
         if not node.tag.endswith(":null"):
-            values[name] = _convert(node.value, kinds[name], f"{where}: {name}")
+            values[name] = convert(node.value, kinds[name], f"{where}: {name}")
     return values
 
 
@@ -100,7 +110,7 @@ def _nested(node: yaml.Node, what: str, seen: Iterator[int], depth: int = 0) -> 
         return node.value
 
 
-def _convert(text: str, kind: type, what: str) -> Any:
+def convert(text: str, kind: type, what: str) -> Any:
     try:
         return _BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):

@@ -29,8 +29,10 @@ def loader(values: Mapping[str, Any]) -> Callable[..., LocalBackend]:
 
 
 def loader_of_all(values: Mapping[str, Any]) -> Callable[..., Sequence[LocalBackend]]:
-    """`loader` for `model`, or for every entry of `models`."""
+    """`loader` for `model`, or for every entry of `models`. With `max_loaded_models`, it shelves them."""
     if len(entries := values.get("models", ())) < 2:
+        if "max_loaded_models" in values:
+            raise ConfigError("max_loaded_models chooses among several models; name at least two")
         one = loader(values)
         return lambda *group: [one(*group)]
     if len(entries) > MAX_MODELS:
@@ -46,6 +48,8 @@ def loader_of_all(values: Mapping[str, Any]) -> Callable[..., Sequence[LocalBack
         raise ConfigError(
             f"two models are named {twice!r}; give each its own served_model_name under `models:` in --config"
         )
+    if most := values.get("max_loaded_models"):
+        return functools.partial(shelve, shared, entries, _process(values), most)
     return functools.partial(load_several, shared, entries, _process(values))
 
 
@@ -72,6 +76,14 @@ def load_several(
     from jaxserve.engine.several import open_engines
 
     return open_engines(shared, entries)
+
+
+def shelve(shared: Mapping[str, Any], entries: Sequence[Mapping[str, Any]], process: ProcessConfig, most: int) -> Any:
+    if process.simulate_devices:
+        jaxserve.simulate_devices(process.simulate_devices)
+    from jaxserve.engine import several
+
+    return several.shelve(shared, entries, most)
 
 
 def _process(values: Mapping[str, Any]) -> ProcessConfig:

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -12,8 +13,8 @@ import typer
 
 from jaxserve.cli import config_file, local, terminal
 from jaxserve.cli.flags import ConfigFile, with_settings
-from jaxserve.cli.settings import ProcessConfig, ServerConfig, checked
-from jaxserve.engine.config import EngineConfig
+from jaxserve.cli.settings import FILE_GROUPS, ModelsConfig, ServerConfig, checked
+from jaxserve.fleet.settings import FleetConfig
 from jaxserve.protocol import ConfigError, ModelInfo
 
 Model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
@@ -22,11 +23,12 @@ Models = Annotated[
 ]
 
 NOT_OF_PORTS = ("grace_period", "data_dir", "data_dir_gb")
+STARTED = time.monotonic()
 
 logger = logging.getLogger("jaxserve")
 
 
-@with_settings(ServerConfig, EngineConfig, ProcessConfig)
+@with_settings(*FILE_GROUPS)
 def serve(
     models: Models = None,
     config: ConfigFile = None,
@@ -36,10 +38,10 @@ def serve(
     **given: Any,
 ) -> None:
     """Serve one model or several, over gRPC and HTTP."""
-    started = time.monotonic()
     values = config_file.merged(config, given | ({"models": [{"model": model} for model in models]} if models else {}))
+    shared, most = checked(FleetConfig, values), checked(ModelsConfig, values).max_loaded_models
     load, settings = local.loader_of_all(values), checked(ServerConfig, values)
-    if demo and (settings.api_key or settings.ssl_certfile):
+    if demo and (settings.api_key or settings.ssl_certfile or shared.policy):
         raise ConfigError("--demo prints lines for a server with no API key and no TLS; leave out one or the other")
 
     group = None
@@ -52,31 +54,59 @@ def serve(
                 signal.signal(number, lambda *_: group.ask_to_drain())
             load()  # a follower opens no port for callers, and exits from in here
 
+    from jaxserve.api.lifecycle import on_thread
+    from jaxserve.api.on_demand import OnDemand, Shelved
+    from jaxserve.fleet.parts import ReplicaParts
+
+    async def open_models(_: Any, server: Any) -> None:
+        loaded: Any = await on_thread(load, "jaxserve-load")
+        if most:
+            server.serve(OnDemand([Shelved(light, await light.info(), whole) for light, whole in loaded], most))
+        else:
+            await server.open(*loaded)
+
+    run(values, lambda: ReplicaParts(shared), open_models, "loading the model", demo=demo, followers=group)
+
+
+def run(
+    values: Mapping[str, Any],
+    make_parts: Callable[[], Any],
+    open_models: Callable[[Any, Any], Awaitable[None]],
+    meanwhile: str,
+    *,
+    demo: bool = False,
+    followers: Any = None,
+    engines: Any = "final",
+) -> None:
+    """A server's process, whether its models are here or on replicas."""
     from jaxserve.api import lifecycle, network
     from jaxserve.api.server import Server
     from jaxserve.batch.service.routes import Batches
     from jaxserve.batch.storage import Place
     from jaxserve.cli.demo import show_demo
 
+    settings, parts = checked(ServerConfig, values), functools.cache(make_parts)
+
     def bind() -> Server:
         ports = {name: value for name, value in asdict(settings).items() if name not in NOT_OF_PORTS}
-        folder = Place.at(settings.data_dir or _default_data_dir())
-        server = Server(**ports, services=[functools.partial(Batches, folder, int(settings.data_dir_gb * 1e9))])
-        if not network.is_loopback(server.host) and settings.api_key is None:
+        folder, quota = Place.at(settings.data_dir or _default_data_dir()), int(settings.data_dir_gb * 1e9)
+        server: Server = parts().server(**ports, services=[functools.partial(Batches, folder, quota, engines=engines)])
+        guarded = settings.api_key or settings.ssl_ca_certs or parts().policies.current.has_tenants
+        if not network.is_loopback(server.host) and not guarded:
             logger.warning("whoever can reach %s can use this server; set --api-key", server.host)
-        logger.info("Listening on %s (gRPC) and %s; loading the model", server.grpc_address, server.http_url)
+        logger.info("Listening on %s (gRPC) and %s; %s", server.grpc_address, server.http_url, meanwhile)
         return server
 
     async def on_ready(server: Server, infos: list[ModelInfo]) -> None:
         names = ", ".join(info.model for info in infos)
         places = f"gRPC at {server.grpc_address}, HTTP at {server.http_url}"
-        terminal.write(f"Ready in {time.monotonic() - started:.1f} s: {names}, {places}\n")
+        terminal.write(f"Ready in {time.monotonic() - STARTED:.1f} s: {names}, {places}\n")
         if demo and not any("generate" in info.tasks for info in infos):
             logger.warning("--demo needs a model that generates text; docs/encoders.md shows how to call an encoder")
         elif demo:
             await show_demo(server.grpc_address, server.http_url)
 
-    lifecycle.serve(bind, load, on_ready, settings.grace_period, group)
+    lifecycle.serve(bind, lambda server: open_models(parts(), server), on_ready, settings.grace_period, followers)
 
 
 def _default_data_dir() -> str:

@@ -5,6 +5,7 @@ from dataclasses import Field, dataclass, fields
 from typing import Any, TypeVar
 
 from jaxserve.engine.config import EngineConfig
+from jaxserve.fleet.settings import FleetConfig, GatewayConfig
 from jaxserve.protocol.settings import check_settings, setting
 
 T = TypeVar("T")
@@ -18,6 +19,9 @@ class ServerConfig:
     api_key: str | None = setting(None, str, "Key that callers must send. Health and metrics need none.")
     ssl_certfile: str | None = setting(None, str, "PEM certificate chain. Turns on TLS for both ports.")
     ssl_keyfile: str | None = setting(None, str, "PEM private key of the certificate.")
+    ssl_ca_certs: str | None = setting(
+        None, str, "Callers need a TLS certificate that one in this PEM file has signed."
+    )
     grace_period: float = setting(25.0, float, "Seconds that running requests get after SIGTERM or Ctrl-C.", low=0)
     max_connection_age: float = setting(
         300.0,
@@ -32,7 +36,9 @@ class ServerConfig:
     data_dir: str | None = setting(
         None, str, "Folder or fsspec URL for uploaded files and batches. Default: `~/.local/state/jaxserve`."
     )
-    data_dir_gb: float = setting(50.0, float, "Most gigabytes of files in it. 0 refuses uploads.", low=0, high=10**9)
+    data_dir_gb: float = setting(
+        50.0, float, "Most gigabytes of files in it, for each tenant. 0 refuses uploads.", low=0, high=10**9
+    )
     otlp_traces_endpoint: str | None = setting(
         None, str, "Send OpenTelemetry spans to `grpc://HOST:4317`, `http://HOST:4318/v1/traces` or the like."
     )
@@ -41,14 +47,25 @@ class ServerConfig:
 
 
 @dataclass(frozen=True)
-class ProcessConfig:
-    simulate_devices: int | None = setting(None, int, "Split the CPU into this many devices, to try a mesh.", high=256)
+class ModelsConfig:
+    max_loaded_models: int | None = setting(
+        None, int, "Load the models on demand, and keep at most this many. Default: all are loaded at the start."
+    )
+
+
+@dataclass(frozen=True)
+class LogConfig:
     log_level: str = setting(
         "info", str, "What to log on standard error.", choices=("debug", "info", "warning", "error")
     )
     log_format: str = setting(
         "text", str, "`json` logs an object a line, one for each request too, and no prompt.", choices=("text", "json")
     )
+
+
+@dataclass(frozen=True)
+class ProcessConfig(LogConfig):
+    simulate_devices: int | None = setting(None, int, "Split the CPU into this many devices, to try a mesh.", high=256)
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,7 +106,8 @@ class WorkloadFlags:
     timeout: float = setting(600.0, float, "Seconds after which a request counts as failed.", low=0.001, high=1_000_000)
 
 
-FILE_GROUPS = (EngineConfig, ServerConfig, ProcessConfig)  # what a --config file can hold
+FILE_GROUPS = (ServerConfig, FleetConfig, ModelsConfig, EngineConfig, ProcessConfig)  # what a --config file can hold
+GATEWAY_GROUPS = (GatewayConfig, ServerConfig, FleetConfig, LogConfig)
 
 
 def settings_of(*groups: Any) -> dict[str, Field[Any]]:

@@ -136,6 +136,12 @@ class EngineConfig:
         also=lambda value: isinstance(value, os.PathLike),
         secret=True,
     )
+    kv_role: str | None = setting(
+        None,
+        str,
+        "Behind a gateway: compute only prompts and hand their pages on, or take such pages. Default: neither.",
+        choices=("prefill", "decode"),
+    )
     kv_store_size: float | None = setting(
         None, float, f"Most GiB in `--kv-store`. Default: {tiers.STORE_GIB}.", low=1e-6, high=10**6
     )

@@ -58,6 +58,13 @@ class Sample:
         self.token_ids, self.text, self.deltas, self.logprobs = [], [], [], []
 
 
+def namespace_of(request: Request, info: ModelInfo) -> bytes:
+    """The root of its pages' names. Without the prefix cache, a private one still lets its samples share a prompt."""
+    salt = request.cache_salt.encode() if info.prefix_caching else secrets.token_bytes(16)
+    root = hashlib.sha256(info.fingerprint.encode() + salt).digest()
+    return hashlib.sha256(b"\xfftenant" + root + request.tenant.encode()).digest() if request.tenant else root
+
+
 class Generation:
     """Built in the caller's thread, and from then on touched only by the engine's."""
 
@@ -70,10 +77,7 @@ class Generation:
         self._cached_tokens: int | None = None
         self._times = [time.monotonic()]  # then when it was first scheduled, and when its first token came
         self.forced_tokens = 0  # that the engine has yet to count
-        # Without the prefix cache, a private namespace still lets the request's own samples share their prompt.
-        salt = request.cache_salt.encode() if info.prefix_caching else secrets.token_bytes(16)
-        namespace = hashlib.sha256(info.fingerprint.encode() + salt).digest()
-        budget = request.token_budget(info.max_model_len)
+        namespace, budget = namespace_of(request, info), request.token_budget(info.max_model_len)
         self.samples = [
             Sample(
                 Sequence(request, i, self._seed, budget, namespace, owner=self),

@@ -6,7 +6,7 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxserve.engine import layouts
+from jaxserve.engine.admission import MIN_QUEUED_TOKENS, QueueRoom
 from jaxserve.engine.config import SHORT_FOR, EngineConfig
 from jaxserve.engine.generation import Generation
 from jaxserve.engine.listeners import Events, Listeners
@@ -24,23 +25,18 @@ from jaxserve.engine.speculation.opening import open_drafter
 from jaxserve.engine.startup import Parts, new_scheduler, start
 from jaxserve.engine.tiers import settings as tier_settings
 from jaxserve.engine.tiers.cache import open_tiers
+from jaxserve.engine.tiers.handover import Handover
 from jaxserve.engine.tiers.pinned import pin
+from jaxserve.engine.tokenizing import Tokenizing
 from jaxserve.protocol import (
-    Chat,
     ConfigError,
     DeadlineExceeded,
-    Encoded,
-    EncodeRequest,
     Event,
     InvalidRequest,
     JaxserveError,
-    ModelInfo,
     Overloaded,
     Request,
     Stats,
-    TokenizerInfo,
-    checks,
-    limits,
     tracing,
 )
 from jaxserve.protocol.window import within
@@ -52,15 +48,8 @@ from sharding import Layout
 if TYPE_CHECKING:
     from jaxserve.engine.hosts.group import Group
 
-MIN_QUEUED_TOKENS = 8_000_000
 
-
-def queue_limit(limit: int, priority: int, queued: int) -> int:
-    """Background work leaves half of the queue to others, but for a request so large that it must go alone."""
-    return limit // 2 if priority == limits.BACKGROUND and queued else limit
-
-
-class LocalEngine:
+class LocalEngine(Tokenizing):
     """Loads a model and serves it from a thread of its own until it is closed or dropped."""
 
     parts: Parts
@@ -94,8 +83,8 @@ class LocalEngine:
                 on_failure.push(lambda _, error, __: group.fail(f"host 0: {error}", isinstance(error, ConfigError)))
             self._fill_cache(config, parts)
             on_failure.pop_all()
+        self._lock, self._listeners, self._room = threading.Lock(), Listeners(), QueueRoom(0)
         self._adopt(config, parts)
-        self._lock, self._listeners, self._queued_tokens = threading.Lock(), Listeners(), 0
         self._resharding: object | None = None  # stands for the call that is under way
         timeout = config.step_timeout
         self._loop = Loop(parts.scheduler, parts.runner, self._listeners, timeout, group, drafter, self.tiers)
@@ -104,25 +93,6 @@ class LocalEngine:
         if group:  # before JAX's own handler, which waits for followers that have not been told to stop
             atexit.register(self._stop)
 
-    async def info(self) -> ModelInfo:
-        return self._info
-
-    async def tokenizer_info(self) -> TokenizerInfo:
-        return self._tokenizer.info()
-
-    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
-        if isinstance(prompt, Chat):
-            return await asyncio.to_thread(self._tokenizer.encode_chat, prompt)
-        return await asyncio.to_thread(self._tokenizer.encode, prompt, add_special_tokens=add_special_tokens)
-
-    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        def decode() -> str:
-            ids = checks.token_ids("token_ids", token_ids, limits.MAX_REPLY_ENTRIES)
-            checks.within_vocabulary("token_ids", ids, self._info.vocab_size)
-            return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
-
-        return await asyncio.to_thread(decode)
-
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         return tracing.generation(self._generate(request), request, self._info)
 
@@ -130,7 +100,7 @@ class LocalEngine:
         loop, unfinished, info = asyncio.get_running_loop(), request.sampling.n, self._info
         deadline = loop.time() + (math.inf if request.timeout is None else request.timeout)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._release, self._reserve(request))
+            cleanup.callback(self._room.release, request, self._reserve(request))
             generation = Generation(request, info, self._tokenizer)
             tools = request.turn and request.turn.tools
             if tools or request.sampling.structured_outputs or any(request.output_token_ids):
@@ -156,8 +126,16 @@ class LocalEngine:
                 unfinished -= event.finish_reason is not None
                 yield event
 
-    async def encode(self, request: EncodeRequest) -> Encoded:
-        raise InvalidRequest(f"model {self._info.model!r} generates text, and cannot {request.task}; load an encoder")
+    def handover(self, request: Request) -> Handover | None:
+        """For moving the pages of this request's prompt to or from another replica, as `kv_role` allows."""
+        if not self._config.kv_role or not self.tiers:
+            return None
+        request.check_fits(self._info.vocab_size, self._info.max_model_len)
+        return Handover(request, self.parts, self.tiers, self._loop)
+
+    @property
+    def role(self) -> str:
+        return self._config.kv_role or ""
 
     def stats(self) -> Stats:
         tiers = self.tiers.stats() if self.tiers else ()
@@ -245,7 +223,7 @@ class LocalEngine:
         self._grammars = Grammars(parts.tokenizer, parts.info.vocab_size, parts.info.eos_token_ids)
         # A request without max_tokens counts a whole context, and those alone must be able to fill every slot.
         contexts = 2 * parts.info.max_num_seqs * parts.info.max_model_len
-        self._max_queued_tokens = config.max_queued_tokens or max(contexts, MIN_QUEUED_TOKENS)
+        self._room.limit = config.max_queued_tokens or max(contexts, MIN_QUEUED_TOKENS)
 
     def _prepare(self, generation: Generation) -> None:
         """Compiling a grammar and replaying an output can each take long, so this has a thread."""
@@ -260,19 +238,11 @@ class LocalEngine:
 
     def _reserve(self, request: Request) -> int:
         """Counts a request against the queue's limit, or refuses it."""
-        info, limit = self._info, self._max_queued_tokens
+        info, limit = self._info, self._room.limit
         request.check_fits(info.vocab_size, info.max_model_len)
         if (size := len(request.prompt_token_ids) + request.reply_entries(info.max_model_len)) > limit:
             raise InvalidRequest(f"the request and its reply count as {size} tokens, over max_queued_tokens={limit}")
-        with self._lock:
-            if self._queued_tokens + size > queue_limit(limit, request.priority, self._queued_tokens):
-                raise Overloaded(f"the queue is full: it holds {self._queued_tokens} of {limit} tokens; retry shortly")
-            self._queued_tokens += size
-        return size
-
-    def _release(self, size: int) -> None:
-        with self._lock:
-            self._queued_tokens -= size
+        return self._room.reserve(request, size)
 
     def _expire(self, generation: Generation, events: Events) -> None:
         self._loop.cancel(generation)  # at once, even if the caller is not reading

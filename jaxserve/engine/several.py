@@ -1,6 +1,7 @@
 """Loads several models into one process, and divides an accelerator's memory among them."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from jaxserve.engine.encoder.startup import check_settings
 from jaxserve.engine.opening import Engine, open_engine
 from jaxserve.engine.overrides import overridden
 from jaxserve.engine.source import Unloaded, find, open_source
+from jaxserve.engine.weightless import Weightless
 from jaxserve.models import loading
 from jaxserve.models.decoder import CausalLM, split_model
 from jaxserve.models.encoders.families import is_encoder
@@ -60,7 +62,7 @@ def open_engines(shared: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]
             mesh = make_mesh(layouts.wanted_layout(config).mesh)
             if index in decoders and _has_own_memory(mesh):
                 # An engine fills the devices up to its setting, whoever holds what is below.
-                used = total * (1 - devices.free_bytes(mesh, total) / _allowed_bytes(mesh, total))
+                used = _used(mesh, total)
                 later = sum(size for other, size in weights.items() if other not in engines)
                 share = asked[index] if index in asked else (total - used) * weights[index] / later
                 config = replace(config, gpu_memory_utilization=min(max(used + share, LEAST_SHARE), total))
@@ -75,6 +77,33 @@ def open_engines(shared: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]
     return [engines[index] for index in range(len(entries))]
 
 
+def shelve(shared: Mapping[str, Any], entries: Sequence[Mapping[str, Any]], most: int) -> list[tuple[Any, Any]]:
+    """For each entry, what answers for it without weights, and what loads it into one of `most` equal shares of memory.
+
+    Encoders are small. They are loaded now, and have nothing more to load.
+    """
+    total = EngineConfig("any", **shared).gpu_memory_utilization
+    devices.reserve(total)
+    for_encoders = {name: value for name, value in shared.items() if name in FOR_ANY_MODEL}
+
+    def load(config: EngineConfig) -> Engine:
+        if _has_own_memory(mesh := make_mesh(layouts.wanted_layout(config).mesh)):
+            share = (total - of_encoders(mesh)) / most
+            config = replace(config, gpu_memory_utilization=min(_used(mesh, total) + share, total))
+        return open_engine(config)
+
+    of_encoders = functools.cache(lambda mesh: _used(mesh, total))  # first asked before any decoder is loaded
+
+    shelved: list[tuple[Any, Any]] = []
+    for entry in entries:
+        if is_encoder((found := find(entry["model"], entry.get("revision"))).settings):
+            shelved.append((open_engine(EngineConfig(**overridden(for_encoders, entry)), found), None))
+        else:
+            config = EngineConfig(**overridden(shared, entry))
+            shelved.append((Weightless(config, open_source(config, found)), functools.partial(load, config)))
+    return shelved
+
+
 def _weight_bytes(config: EngineConfig, found: Unloaded) -> int:
     """On each of a decoder's devices."""
     source, layout = open_source(config, found), layouts.wanted_layout(config)
@@ -84,6 +113,11 @@ def _weight_bytes(config: EngineConfig, found: Unloaded) -> int:
 
 def _has_own_memory(mesh: Mesh) -> bool:
     return bool(mesh.devices.flat[0].platform != "cpu")
+
+
+def _used(mesh: Mesh, total: float) -> float:
+    """As a share of the devices' memory."""
+    return total * (1 - devices.free_bytes(mesh, total) / _allowed_bytes(mesh, total))
 
 
 def _allowed_bytes(mesh: Mesh, utilization: float) -> int:

@@ -3,11 +3,12 @@
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.opening import Engine, open_engine
 from jaxserve.engine.source import ModelSource, find, open_source
+from jaxserve.engine.tokenizing import Tokenizing
 from jaxserve.models.encoders.families import is_encoder
-from jaxserve.protocol import Chat, ModelInfo
+from jaxserve.protocol import ModelInfo
 
 
-class Weightless:
+class Weightless(Tokenizing):
     def __init__(self, config: EngineConfig, source: ModelSource) -> None:
         self._tokenizer = source.tokenizer
         self._info = ModelInfo(
@@ -19,17 +20,6 @@ class Weightless:
             **dict.fromkeys(("fingerprint", "dtype", "kernels", "determinism", "mesh", "device"), ""),  # type: ignore[arg-type]
             **dict.fromkeys(("page_size", "num_pages", "max_num_seqs"), 1),  # type: ignore[arg-type]
         )
-
-    async def info(self) -> ModelInfo:
-        return self._info
-
-    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
-        if isinstance(prompt, Chat):
-            return self._tokenizer.encode_chat(prompt)
-        return self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-
-    async def detokenize(self, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def failure(self) -> None:
         return None

@@ -10,10 +10,11 @@ from jaxserve.protocol.errors import (
     JaxserveError,
     NotFound,
     Overloaded,
+    PermissionDenied,
     Unauthenticated,
     Unavailable,
 )
-from jaxserve.protocol.events import Event, FinishReason, Logprob, Timing, TokenLogprobs
+from jaxserve.protocol.events import Event, FinishReason, Logprob, Origin, Timing, TokenLogprobs
 from jaxserve.protocol.request import Request
 from jaxserve.protocol.sampling import SamplingParams
 from jaxserve.protocol.structured import StructuredOutputsParams
@@ -37,7 +38,9 @@ __all__ = [
     "MessageDelta",
     "ModelInfo",
     "NotFound",
+    "Origin",
     "Overloaded",
+    "PermissionDenied",
     "Request",
     "SamplingParams",
     "Stats",

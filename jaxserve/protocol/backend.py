@@ -121,3 +121,28 @@ class LocalBackend(Backend, Protocol):
     def close(self) -> None:
         """Fails unfinished requests with `Unavailable` and frees the device's memory. Safe to call twice."""
         ...
+
+
+class Wrapper:
+    """A `Backend` that passes every call to another. A subclass changes some."""
+
+    def __init__(self, inner: Backend) -> None:
+        self.inner = inner
+
+    async def info(self) -> ModelInfo:
+        return await self.inner.info()
+
+    async def tokenizer_info(self) -> TokenizerInfo:
+        return await self.inner.tokenizer_info()
+
+    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
+        return await self.inner.tokenize(prompt, add_special_tokens=add_special_tokens)
+
+    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return await self.inner.detokenize(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        return self.inner.generate(request)
+
+    async def encode(self, request: EncodeRequest) -> Encoded:
+        return await self.inner.encode(request)

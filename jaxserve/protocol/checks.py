@@ -1,11 +1,20 @@
 """Checks on single values of a request. Each returns the value in its plain Python type."""
 
+import copy
 import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from jaxserve.protocol.errors import InvalidRequest
+
+
+class Checked:
+    def amended(self, **changes: Any) -> Self:
+        """Unlike `dataclasses.replace`, this does not pass over the prompt again. The values must be valid."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
 
 def refuse(name: str, expected: str, value: Any) -> NoReturn:

@@ -33,7 +33,7 @@ Input = str | TextPair | Sequence[int]
 
 
 @dataclass(frozen=True)
-class EncodeRequest:
+class EncodeRequest(checks.Checked):
     task: Task  # `score` takes pairs, `embed` texts or lists of token ids, and `classify` any of them
     inputs: Sequence[Input]
     truncate_prompt_tokens: int | None = None  # -1 is the model's limit; unset, a longer input is refused
@@ -44,6 +44,8 @@ class EncodeRequest:
     priority: int = 0
     timeout: float | None = None
     return_token_ids: bool = False
+    tenant: str = ""  # as in a `Request`
+    weight: float = 1.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.task, str) or self.task not in _FORMS:
@@ -62,6 +64,8 @@ class EncodeRequest:
             "request_id": checks.text("request_id", self.request_id, limits.MAX_NAME_CHARS),
             "priority": checks.integer("priority", self.priority, -INT32_MAX, INT32_MAX),
             "timeout": None if timeout is None else checks.number("timeout", timeout, 0, math.inf),
+            "tenant": checks.text("tenant", self.tenant, limits.MAX_NAME_CHARS),
+            "weight": checks.number("weight", self.weight, *limits.WEIGHTS),
             "return_token_ids": checks.flag("return_token_ids", self.return_token_ids),
         }
         for name, value in checked.items():
@@ -83,6 +87,7 @@ class Encoded:
     prompt_tokens: tuple[int, ...]  # per input
     fingerprint: str
     prompt_token_ids: Sequence[Sequence[int]] = ()  # per input, if they were asked for
+    model: str = ""  # that answered, if a fleet chose it
 
 
 def check_input(task: str, index: int, given: Any) -> Input:

@@ -21,12 +21,20 @@ class Unauthenticated(JaxserveError):
     """The API key is missing or wrong."""
 
 
+class PermissionDenied(JaxserveError):
+    """The credentials are right, and do not allow this."""
+
+
 class Overloaded(JaxserveError):
     """The queue is full. The same request can succeed after `retry_after` seconds."""
 
     def __init__(self, message: str, retry_after: float = 1.0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class RateLimited(Overloaded):
+    """The tenant has reached one of its limits."""
 
 
 class DeadlineExceeded(JaxserveError, TimeoutError):

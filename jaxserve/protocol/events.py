@@ -1,6 +1,8 @@
 """What a `Backend` sends back."""
 
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from jaxserve.protocol.turn import MessageDelta
@@ -28,6 +30,16 @@ class Timing(NamedTuple):
     decode: float  # until this event
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """How a fleet came by an event."""
+
+    model: str  # that answered, which a route may have put in place of the one asked for
+    prompt_token_ids: tuple[int, ...] = ()  # set if that model reads the prompt as other tokens
+    inexact_failover: bool = False  # the request went on where equal tokens are not promised
+    cached_response: bool = False
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
     """New output of one sample. A sample's events arrive in order, and its last one has a `finish_reason`."""
@@ -45,3 +57,31 @@ class Event:
     fingerprint: str = ""
     message: MessageDelta | None = None  # what these tokens add to the turn, if the request has one
     timing: Timing | None = field(default=None, compare=False)  # on a sample's last event
+    origin: Origin | None = field(default=None, compare=False)
+
+
+def joined(events: Sequence[Event]) -> Event:
+    """One sample's events as one."""
+    first, last = events[0], events[-1]
+    return replace(
+        last,
+        offset=first.offset,
+        token_ids=tuple(token for event in events for token in event.token_ids),
+        text="".join(event.text for event in events),
+        logprobs=None if last.logprobs is None else tuple(each for event in events for each in event.logprobs or ()),
+        prompt_logprobs=first.prompt_logprobs,
+        message=last.message and MessageDelta.join([event.message for event in events if event.message]),
+    )
+
+
+async def whole_samples(events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+    """What a request would have got had it not asked for a stream."""
+    samples: dict[int, list[Event]] = {}
+    scores = None
+    async with contextlib.aclosing(events):
+        async for event in events:
+            samples.setdefault(event.index, []).append(event)
+            scores = scores or event.prompt_logprobs
+            if event.finish_reason:
+                yield replace(joined(samples.pop(event.index)), prompt_logprobs=scores)
+                scores = None

@@ -1,6 +1,7 @@
 """Limits on one request. They size the device's buffers and bound the work that a caller can ask for."""
 
 BACKGROUND = 2**31 - 1  # the last priority. Such requests get only the capacity that others leave idle.
+WEIGHTS = (0.001, 1000.0)  # the least and the greatest that a tenant can have
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS_ENTRIES = 1024

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from jaxserve.protocol.events import Event, FinishReason, TokenLogprobs
+from jaxserve.protocol.events import Event, FinishReason, Origin, TokenLogprobs
 from jaxserve.protocol.request import Request
 from jaxserve.protocol.turn import Message
 
@@ -26,7 +26,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
-    """A prompt and its samples. `==` leaves out the two fields that differ between runs of one seeded request."""
+    """A prompt and its samples. `==` leaves out the fields that differ between runs of one seeded request."""
 
     request_id: str = field(compare=False)
     prompt: str | None  # None if it was given as token ids or as messages
@@ -36,6 +36,7 @@ class RequestOutput:
     num_cached_tokens: int = field(default=0, compare=False)
     seed: int = 0
     fingerprint: str = ""
+    origin: Origin | None = field(default=None, compare=False)  # from a gateway
 
     @property
     def finished(self) -> bool:
@@ -54,6 +55,9 @@ def empty_output(request: Request, prompt: str | None = None) -> RequestOutput:
 
 def add_event(output: RequestOutput, event: Event) -> None:
     output.seed, output.fingerprint = event.seed, event.fingerprint
+    if event.origin is not output.origin and event.origin:
+        output.origin = event.origin
+        output.prompt_token_ids = list(event.origin.prompt_token_ids or output.prompt_token_ids)
     output.num_cached_tokens = max(output.num_cached_tokens, event.num_cached_tokens)
     if event.prompt_logprobs is not None:
         output.prompt_logprobs = list(event.prompt_logprobs)

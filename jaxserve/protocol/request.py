@@ -12,7 +12,7 @@ from jaxserve.protocol.turn import Turn
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(checks.Checked):
     """A prompt and its settings. With the output ids so far, it is the whole state of a generation."""
 
     prompt_token_ids: Sequence[int]
@@ -24,6 +24,11 @@ class Request:
     timeout: float | None = None  # seconds from submission
     stream: bool = True  # False asks for one event per sample, when it finishes
     turn: Turn | None = None  # set if the output is an assistant's turn
+    idempotency_key: str = ""  # a server runs a tenant's requests with one key once
+    rejoins: bool = False  # it is refused unless the server has that key already
+    begun_on: str = ""  # the fingerprint that made `output_token_ids`, if it is known
+    tenant: str = ""  # a server sets these two from the caller's credentials
+    weight: float = 1.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, SamplingParams):
@@ -37,6 +42,9 @@ class Request:
             "request_id": checks.text("request_id", self.request_id, limits.MAX_NAME_CHARS),
             "priority": checks.integer("priority", self.priority, -INT32_MAX, INT32_MAX),
             "cache_salt": checks.text("cache_salt", self.cache_salt, limits.MAX_NAME_CHARS),
+            "idempotency_key": checks.text("idempotency_key", self.idempotency_key, 2 * limits.MAX_NAME_CHARS),
+            "tenant": checks.text("tenant", self.tenant, limits.MAX_NAME_CHARS),
+            "weight": checks.number("weight", self.weight, *limits.WEIGHTS),
             "timeout": None if self.timeout is None else checks.number("timeout", self.timeout, 0, math.inf),
         }
         for name, value in checked.items():

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
@@ -15,25 +16,31 @@ class FairQueue(Generic[Owner]):
 
     Each request waits with its next input, under the reading of a clock at which that input would end if every request
     were served a token per tick. The clock follows the inputs that are taken, so none waits for ever among its equals.
+    A tenant's requests together get the share of its weight.
     Background inputs share a step with no others, and go one at a time if they are longer than their cap.
     """
 
     def __init__(self, max_background_tokens: int = 0) -> None:
         self._background_tokens = max_background_tokens
-        self._heap: list[tuple[int, int, int, int, Owner]] = []  # priority, end, arrival, the input's index, its owner
+        self._heap: list[
+            tuple[int, float, int, int, Owner]
+        ] = []  # priority, end, arrival, the input's index, its owner
         self._lengths: dict[Owner, Sequence[int]] = {}
-        self._clock, self._arrivals = 0, itertools.count()
+        self._tenants: dict[Owner, tuple[str, float]] = {}
+        self._requests: Counter[str] = Counter()  # by tenant
+        self._clock, self._arrivals = 0.0, itertools.count()
 
     def __len__(self) -> int:
         """Requests with inputs left."""
         return len(self._lengths)
 
-    def add(self, owner: Owner, lengths: Sequence[int], priority: int = 0) -> None:
-        self._lengths[owner] = lengths
-        heapq.heappush(self._heap, (priority, self._clock + lengths[0], next(self._arrivals), 0, owner))
+    def add(self, owner: Owner, lengths: Sequence[int], priority: int = 0, tenant: str = "", weight: float = 1) -> None:
+        self._lengths[owner], self._tenants[owner] = lengths, (tenant, weight)
+        self._requests[tenant] += 1
+        heapq.heappush(self._heap, (priority, self._end(owner, 0), next(self._arrivals), 0, owner))
 
     def drop(self, owner: Owner) -> None:
-        if self._lengths.pop(owner, None) is not None and len(self._heap) > 2 * len(self._lengths):
+        if self._forget(owner) and len(self._heap) > 2 * len(self._lengths):
             self._heap = [entry for entry in self._heap if entry[-1] in self._lengths]
             heapq.heapify(self._heap)
 
@@ -53,7 +60,16 @@ class FairQueue(Generic[Owner]):
             spare = min(spare, max_tokens) - lengths[index] if priority == BACKGROUND else 0
             max_tokens, self._clock = max_tokens - lengths[index], max(self._clock, end)
             if index + 1 < len(lengths):
-                heapq.heappush(self._heap, (priority, self._clock + lengths[index + 1], arrival, index + 1, owner))
+                heapq.heappush(self._heap, (priority, self._end(owner, index + 1), arrival, index + 1, owner))
             else:
-                del self._lengths[owner]
+                self._forget(owner)
         return taken
+
+    def _end(self, owner: Owner, index: int) -> float:
+        tenant, weight = self._tenants[owner]
+        return self._clock + self._lengths[owner][index] * (self._requests[tenant] / weight if tenant else 1)
+
+    def _forget(self, owner: Owner) -> bool:
+        if found := self._lengths.pop(owner, None) is not None:
+            self._requests -= Counter([self._tenants.pop(owner)[0]])
+        return found

@@ -3,10 +3,11 @@
 The scheduler runs ahead of the device, so it plans as if every step in flight will produce its tokens, and takes
 a sequence's pages and slot back only when its last step has ended. Sequences are served in rank order, and only
 lower ranks are preempted, so the first always advances. Background sequences come last, under a cap of their own.
+Within a priority, tenants share tokens by their weights: that decides who is admitted, whose prompt goes first, and
+who is preempted.
 """
 
 import bisect
-import heapq
 import itertools
 import math
 from collections import abc
@@ -16,9 +17,11 @@ from jaxserve.protocol.limits import BACKGROUND
 from jaxserve.protocol.step import FROM_SLOT, Admission, Chunk, ChunkResult, StepPlan
 from jaxserve.scheduler.pages import PagePool
 from jaxserve.scheduler.sequence import Sequence
+from jaxserve.scheduler.waiting import Waiting
 
 WINDOW_ALIGNMENT = 256  # kernels read whole key blocks, so pages before a window are kept back to such a boundary
 BACKGROUND_DIVISOR = 8  # by default background work gets this part of a step; and it leaves this part of the slots
+LEAST_SLOTS_TO_SPARE = 4  # with so many, the tenant that has the most leaves the last one to others
 
 
 @dataclass
@@ -56,20 +59,19 @@ class Scheduler:
         self._background_tokens = max_background_tokens or -(-max_tokens // BACKGROUND_DIVISOR)
         spare_slots = -(-max_sequences // BACKGROUND_DIVISOR)  # so that a newcomer need not wait for a preemption
         self._background_slots = max(min(max_sequences - spare_slots, self._background_tokens), 1)
-        self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap
-        self._abandoned = 0  # finished sequences still in the heap
+        self._waiting, self._spares = Waiting(max_tokens), max_sequences >= LEAST_SLOTS_TO_SPARE
         self._leaving: set[Sequence] = set()  # finished or preempted, with steps still in flight
         self._slots = list(reversed(range(first_slot, first_slot + max_sequences)))
         self._arrivals = itertools.count()
 
     @property
     def idle(self) -> bool:
-        return not self.running and not self._leaving and len(self._waiting) == self._abandoned
+        return not self.running and not self._leaving and not self._waiting.count
 
     @property
     def load(self) -> int:
         """Sequences that run or wait."""
-        return len(self.running) + len(self._waiting) - self._abandoned
+        return len(self.running) + self._waiting.count
 
     def cached_tokens(self, sequence: Sequence) -> int:
         return len(self._cached_prefix(sequence) or ()) * self.pool.page_size
@@ -77,25 +79,22 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. At its full length it must fit the pool."""
         sequence.rank = (sequence.request.priority, next(self._arrivals))
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self._waiting.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """Ends a sequence wherever it is."""
         if sequence.finished:
             return
         sequence.finished = True
-        if sequence.slot is None:
-            self._abandoned += 1
-            if 2 * self._abandoned > len(self._waiting):
-                self._waiting = sorted(entry for entry in self._waiting if not entry[1].finished)
-                self._abandoned = 0
-        elif sequence not in self._leaving:
+        self._waiting.finish(sequence)
+        if sequence.slot is not None and sequence not in self._leaving:
             self._leave(sequence)
 
     def schedule(self, max_repeats: int = 1) -> Step | None:
         """The next step, or None if nothing can run until one in flight is recorded."""
-        if not self._slots and not self._leaving and self._outranks_last(self._first_waiting()):
-            self._preempt_last()  # here too, since decodes alone can fill a step
+        self._waiting.reconsider()
+        if not self._slots and not self._leaving and (victim := self._displaced_by(self._waiting.first())):
+            self._preempt(victim)  # here too, since decodes alone can fill a step
         self._turn += 1
         decodes = self._micro_batch()
         step, split = Step(self.possible_repeats(max_repeats), self._max_tokens), self._first_background()
@@ -103,7 +102,7 @@ class Scheduler:
         background_decodes = len(decodes.intersection(background))
         step.room -= len(decodes) - background_decodes
         fed = self._fill(step, self.running[:split], decodes, BACKGROUND)
-        if fed and (background or self._waiting) and not self._first_token_waits(step):
+        if fed and (background or self._waiting.count) and not self._first_token_waits(step):
             step.room = min(step.room, self._background_tokens) - background_decodes
             if step.room >= 0:
                 self._fill(step, background, decodes, math.inf)
@@ -138,27 +137,35 @@ class Scheduler:
                 self._vacate(sequence)
         return counted
 
+    def being_written(self) -> set[int]:
+        """Pages of prompts that a step in flight may be computing."""
+        writers = (s for s in (*self.running, *self._leaving) if s.steps_in_flight and not s.output)
+        return {page for s in writers for page in s.pages[(s.cached_tokens or 0) // self.pool.page_size :]}
+
     def audit(self) -> None:
         holders = (*self.running, *self._leaving)
         self.pool.audit(page for sequence in holders for page in sequence.pages[sequence.pages_freed :])
 
     def _first_token_waits(self, step: Step) -> bool:
         """For this step, which background work would lengthen; or for pages, which it can give up only at rest."""
-        if (first := self._first_waiting()) and first.rank[0] < BACKGROUND:
+        if (first := self._waiting.first()) and first.rank[0] < BACKGROUND:
             return True
         return any(c.start != FROM_SLOT and not s.output for s, c in zip(step.sequences, step.chunks, strict=True))
 
     def _fill(self, step: Step, running: list[Sequence], decodes: set[Sequence], ahead_of: float) -> bool:
         """Adds these sequences, and waiting ones ahead of a priority. False if one found no page."""
-        starved = False
+        starved, waiting = False, self._waiting
         for sequence in running:
-            if self._waiting and not starved:
-                self._admit_ahead_of(sequence.rank[0], step)
-            if sequence.slot is None or sequence in self._leaving:  # preempted just now
-                break
+            contended = waiting.tenants > 1 and not sequence.decoding
+            if waiting.count and not starved:
+                self._admit_ahead_of(sequence.rank[0], step, sequence.share.used if contended else -math.inf)
+            if sequence.slot is None or sequence in self._leaving or sequence.due == self._turn + self.stages:
+                # It was preempted just now, and perhaps admitted again.
+                continue
             count = min(step.repeats, sequence.remaining) if sequence in decodes else 0
             if not sequence.decoding:
-                count = min(step.room, sequence.length - sequence.computed)
+                room = self._room_beside_others(sequence, step) if contended else step.room
+                count = min(room, sequence.length - sequence.computed)
             if self._pages_needed(sequence, count) and (starved or not self._make_room(sequence, count)):
                 starved, sequence.due = True, self._turn + self.stages  # or it would take a place in every turn
             elif count:
@@ -190,7 +197,7 @@ class Scheduler:
 
     def possible_repeats(self, limit: int) -> int:
         """Several decode steps go as one if nothing else waits and the pages are there. None of them is wasted."""
-        if limit == 1 or self._first_waiting() or self._first_background() < len(self.running):
+        if limit == 1 or self._waiting.count or self._first_background() < len(self.running):
             return 1
         if not all(sequence.held if sequence.guided else sequence.decoding for sequence in self.running):
             return 1
@@ -203,54 +210,72 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         while self._pages_needed(sequence, count) > self.pool.available:
-            if self._leaving or self.running[-1] is sequence:
+            if self._leaving or (victim := self._victim()) is sequence is self.running[-1]:
                 return False
-            self._preempt_last()
+            self._preempt(victim)
+            if victim is sequence:
+                return False
         return True
 
-    def _preempt_last(self) -> None:
+    def _room_beside_others(self, sequence: Sequence, step: Step) -> int:
+        """What is left for its prompt after the later prompts of tenants that have had less. It always advances."""
+        (priority, arrival), used = sequence.rank, sequence.share.used
+        later = (s for s in self.running if not s.decoding and s.rank[0] == priority and s.rank[1] > arrival)
+        return max(step.room - sum(s.length - s.computed for s in later if s.share.used < used), min(step.room, 1))
+
+    def _victim(self) -> Sequence:
+        """Of the lowest priority, the last of the tenant that runs the most for its weight. Never the first of all."""
+        last = self.running[-1]
+        if self._waiting.tenants < 2:
+            return last
+        lowest = (sequence for sequence in reversed(self.running[1:]) if sequence.rank[0] == last.rank[0])
+        return max(lowest, key=lambda sequence: sequence.share.running / sequence.share.weight, default=last)
+
+    def _displaced_by(self, sequence: Sequence | None) -> Sequence | None:
+        """The one whose place it may take: one of lower priority, or of a tenant that would still not have less."""
+        if sequence is None or not self.running or sequence.rank[0] > self.running[-1].rank[0]:
+            return None
+        if sequence.rank[0] < (victim := self._victim()).rank[0]:
+            return victim
+        own, other = sequence.share, victim.share
+        due = not own.running or (own.running + 1) / own.weight < other.running / other.weight
+        return victim if due and other.running > 1 else None
+
+    def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
-        self._leave(self.running[-1])
+        self._leave(sequence)
 
     def _first_background(self) -> int:
         """Its place among the running."""
         return bisect.bisect_left(self.running, BACKGROUND, key=lambda sequence: sequence.rank[0])
 
-    def _first_waiting(self) -> Sequence | None:
-        while self._waiting and self._waiting[0][1].finished:
-            heapq.heappop(self._waiting)
-            self._abandoned -= 1
-        return self._waiting[0][1] if self._waiting else None
-
-    def _outranks_last(self, sequence: Sequence | None) -> bool:
-        return sequence is not None and bool(self.running) and sequence.rank[0] < self.running[-1].rank[0]
-
-    def _admit_ahead_of(self, priority: float, step: Step) -> None:
-        while step.room and step.repeats == 1 and (first := self._first_waiting()) and first.rank[0] < priority:
-            if not (sequence := self._admit(step)):
+    def _admit_ahead_of(self, priority: float, step: Step, used: float = -math.inf) -> None:
+        """Those of higher priority, and those of this one whose tenants have used less."""
+        while step.room and step.repeats == 1 and (first := self._waiting.first()):
+            if (first.rank[0], first.share.used) >= (priority, used) or not self._admit(sequence := first):
                 break
             self._add_chunk(step, sequence, min(step.room, sequence.length - sequence.computed))
 
-    def _admit(self, step: Step) -> Sequence | None:
-        """Starts the first waiting sequence if its tokens fit, leaving the running ones a page each to grow into."""
-        sequence = self._first_waiting()
-        if sequence is None or any(not s.finished and s.rank < sequence.rank for s in self._leaving):
-            return None
+    def _admit(self, sequence: Sequence) -> bool:
+        """Starts a tenant's first waiting sequence if it fits, leaving the running ones a page each to grow into."""
+        returning = (s for s in self._leaving if not s.finished and s.rank < sequence.rank)
+        if any(s.share is sequence.share or s.rank[0] < sequence.rank[0] for s in returning):
+            return False
         if sequence.rank[0] == BACKGROUND and len(self.running) - self._first_background() >= self._background_slots:
-            return None
-        outranks = self._outranks_last(sequence)
-        if not self._slots and not outranks:
-            return None
+            return False
+        if len(self._slots) <= self._slots_to_spare(sequence) and not self._displaced_by(sequence):
+            return False
         hits = self._cached_prefix(sequence)
         if hits is None:
-            return None
+            return False
         needed = self.pool.pages_for(sequence.length) - len(hits) + self.pool.unused(hits) + len(self.running)
         if not self._slots or needed > self.pool.available:
-            if not outranks or self._leaving:
-                return None
-            self._preempt_last()
-            return self._admit(step)
-        heapq.heappop(self._waiting)
+            if self._leaving or not (victim := self._displaced_by(sequence)):
+                return False
+            self._preempt(victim)
+            return self._waiting.first() is sequence and self._admit(sequence)
+        self._waiting.take(sequence)
+        sequence.share.running += 1
         self.pool.share(hits)
         hits += self.pool.restore(sequence, len(hits))
         sequence.slot, sequence.pages, sequence.pages_named = self._slots.pop(), hits, len(hits)
@@ -263,7 +288,11 @@ class Scheduler:
                 self.cache_hits += sequence.cached_tokens
         bisect.insort(self.running, sequence, key=lambda s: s.rank)
         sequence.outdated = True
-        return sequence
+        return True
+
+    def _slots_to_spare(self, sequence: Sequence) -> int:
+        """So that another tenant's request need not wait for a preemption."""
+        return int(self._spares and sequence.request.tenant != "" and sequence.share.running > 0)
 
     def _cached_prefix(self, sequence: Sequence) -> list[int] | None:
         """The pages that it need not compute, or None if it should wait for one that is on its way.
@@ -297,6 +326,9 @@ class Scheduler:
         sequence.decoding = chunk.samples and not draft
         sequence.tokens_in_flight += step.repeats * chunk.samples
         sequence.steps_in_flight += 1
+        if end > sequence.charged:
+            sequence.share.used += min(count, end - sequence.charged) / sequence.share.weight
+            sequence.charged = end
         sequence.due = self._turn + self.stages
         step.chunks.append(chunk)
         step.sequences.append(sequence)
@@ -334,6 +366,7 @@ class Scheduler:
 
     def _leave(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        sequence.share.running -= 1
         if sequence.steps_in_flight:
             self._leaving.add(sequence)
         else:
@@ -346,4 +379,4 @@ class Scheduler:
         sequence.slot, sequence.pages, sequence.decoding, sequence.void = None, [], False, False
         sequence.pages_sent = sequence.pages_named = sequence.pages_freed = sequence.computed = 0
         if not sequence.finished:
-            heapq.heappush(self._waiting, (sequence.rank, sequence))
+            self._waiting.put(sequence)

@@ -24,6 +24,8 @@ class Sequence:
     owner: Any = None  # the caller's; the scheduler does not look at it
 
     rank: tuple[int, int] = (0, 0)  # priority, then arrival; the lowest is served first
+    share: Any = None  # its tenant's `Share`, once it is queued
+    charged: int = 0  # its tenant has paid up to this position, and does not pay again after a preemption
     shard: int = 0  # of the batch
     finished: bool = False
     cached_tokens: int | None = None  # prompt tokens found in the cache when it was first admitted

@@ -226,7 +226,7 @@ def test_closing_stops_every_request_quietly(server, backend, caplog, abruptly):
         if abruptly:
             ws.socket.shutdown(socket.SHUT_RDWR)
     wait_until(lambda: backend.cancelled == 3 and server.server.gate.active == 0)
-    assert not [record for record in caplog.records if not record.name.startswith("websockets.client")]
+    assert not [each for each in caplog.records if not each.name.startswith(("websockets.client", "opentelemetry"))]
 
 
 def stall(ws, backend):

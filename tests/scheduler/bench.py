@@ -18,8 +18,8 @@ class Bench:
         self.runner, self.window = SimulatedRunner(PAGE, window=window), window
         self.in_flight, self.completed = deque(), []
 
-    def add(self, prompt, budget=4, *, priority=0, salt=b"", seed=0, ignore_eos=True, scored=False):
-        request = Request(prompt, SamplingParams(max_tokens=budget, ignore_eos=ignore_eos), priority=priority)
+    def add(self, prompt, budget=4, *, priority=0, salt=b"", seed=0, ignore_eos=True, scored=False, **owner):
+        request = Request(prompt, SamplingParams(max_tokens=budget, ignore_eos=ignore_eos), priority=priority, **owner)
         sequence = Sequence(request, 0, seed, budget, salt, unscored=scored * (len(prompt) - 1), owner=[])
         self.scheduler.add(sequence)
         return sequence

@@ -19,7 +19,7 @@ class Machine(RuleBasedStateMachine):
         self.alignment = mock.patch.object(scheduler, "WINDOW_ALIGNMENT", PAGE)  # or no window here would slide
         self.alignment.start()
         self.bench, self.sequences, self.cancelled = Bench(), [], set()
-        self.scored = {}
+        self.scored, self.tenants = {}, False
 
     @initialize(
         pages=st.integers(3, 16),
@@ -28,8 +28,10 @@ class Machine(RuleBasedStateMachine):
         window=st.sampled_from([0, 0, 6]),
         caching=st.booleans(),
         stages=st.sampled_from([1, 1, 2, 4]),
+        tenants=st.booleans(),
     )
-    def start(self, pages, slots, extra, window, caching, stages):
+    def start(self, pages, slots, extra, window, caching, stages, tenants):
+        self.tenants = tenants
         self.bench, self.tokens = Bench(pages, slots, slots + extra, window, caching, stages, 3), slots + extra
 
     @rule(
@@ -41,8 +43,9 @@ class Machine(RuleBasedStateMachine):
         ignore_eos=st.booleans(),
         copies=st.integers(1, 3),
         scored=st.booleans(),
+        tenant=st.integers(1, 3),
     )
-    def add(self, stem, length, budget, priority, seed, ignore_eos, copies, scored):
+    def add(self, stem, length, budget, priority, seed, ignore_eos, copies, scored, tenant):
         room = self.bench.pool.num_pages * PAGE
         prompt = stem[: min(length, room)]
         for copy in range(copies):
@@ -51,7 +54,7 @@ class Machine(RuleBasedStateMachine):
                 "seed": seed + copy,
                 "ignore_eos": ignore_eos,
                 "scored": scored and copy == 0,
-            }
+            } | ({"tenant": f"{tenant}", "weight": tenant**2} if self.tenants else {})
             self.sequences.append(self.bench.add(prompt, min(budget, room + 1 - len(prompt)), **options))
             self.scored[self.sequences[-1]] = prompt[1:] if options["scored"] else []
 
@@ -75,7 +78,9 @@ class Machine(RuleBasedStateMachine):
                 assert bench.scheduler.idle, "requests wait, and nothing runs"
             bench.scheduler.audit()
 
-    @precondition(lambda self: any(not s.finished and s.rank[0] < BACKGROUND for s in self.sequences))
+    @precondition(
+        lambda self: not self.tenants and any(not s.finished and s.rank[0] < BACKGROUND for s in self.sequences)
+    )
     @rule()
     def the_first_in_rank_gains_a_token_whatever_else_arrives(self):
         bench, first = self.bench, min((s for s in self.sequences if not s.finished), key=lambda s: s.rank)
@@ -107,7 +112,7 @@ class Machine(RuleBasedStateMachine):
 
 TestScheduler = Machine.TestCase
 TestScheduler.settings = settings(
-    max_examples=200,
+    max_examples=300,
     stateful_step_count=25,
     derandomize=True,
     deadline=None,

@@ -36,7 +36,7 @@ from jaxserve.protocol.frontend import AsyncFrontend, Frontend
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 LONGEST_DEADLINE_SECONDS = 1e8  # gRPC's clock overflows on much longer ones
 
-_OPTIONS = (
+OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # the server bounds a reply by its entries
     ("grpc.keepalive_time_ms", 30_000),  # notices a vanished server during a long silent wait
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -64,7 +64,7 @@ class GrpcBackend:
         self._metadata = () if api_key is None else (("authorization", f"Bearer {network.check_api_key(api_key)}"),)
         roots = None if ca_file is None else network.read_certificates("ca_file", ca_file)
         self._credentials = grpc.ssl_channel_credentials(roots) if tls or roots else None
-        self._options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not network.is_loopback(host))))
+        self._options = (*OPTIONS, ("grpc.enable_http_proxy", int(not network.is_loopback(host))))
         self._lock = threading.Lock()
         self._links: dict[asyncio.AbstractEventLoop, _Link] = {}
         self._closed = False
@@ -103,11 +103,14 @@ class GrpcBackend:
         message.model = self._model
         with self._call("GenerateStream" if request.stream else "Generate", message, request.timeout) as call:
             if request.stream:
+                origin = None
                 while (reply := await call.read()) is not grpc.aio.EOF:
-                    for event in messages.events_from_proto(reply, with_logprobs):
+                    origin = messages.origin_from_proto(reply, origin)
+                    for event in messages.events_from_proto(reply, with_logprobs, origin):
                         yield event
             else:
-                for event in messages.events_from_proto(await call, with_logprobs):
+                reply = await call
+                for event in messages.events_from_proto(reply, with_logprobs, messages.origin_from_proto(reply)):
                     yield event
 
     async def encode(self, request: EncodeRequest) -> Encoded:

@@ -1,7 +1,7 @@
 """Generation's requests and events as protobuf messages, and back, losing nothing in either direction."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from jaxserve.api.grpc import chats
@@ -12,11 +12,13 @@ from jaxserve.protocol import (
     FinishReason,
     InvalidRequest,
     Logprob,
+    Origin,
     Request,
     SamplingParams,
     StructuredOutputsParams,
     Timing,
     TokenLogprobs,
+    checks,
     limits,
 )
 
@@ -73,6 +75,7 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
         request_id=request.request_id,
         priority=request.priority,
         cache_salt=request.cache_salt,
+        idempotency_key=request.idempotency_key,
         timeout_seconds=request.timeout,
         turn=chats.turn_to_proto(request.turn) if request.turn else None,
     )
@@ -88,6 +91,7 @@ def request_fields(message: pb.GenerateRequest) -> dict[str, Any]:
         "output_token_ids": [entry.ids for entry in message.output_token_ids],
         "priority": message.priority,
         "cache_salt": message.cache_salt,
+        "idempotency_key": checks.text("idempotency_key", message.idempotency_key, limits.MAX_NAME_CHARS),
         "timeout": optional(message, "timeout_seconds"),
         "turn": chats.turn_from_proto(message.turn, message.chat) if message.HasField("turn") else None,
     } | ({"request_id": message.request_id} if message.request_id else {})
@@ -116,6 +120,26 @@ def add_event(reply: pb.GenerateResponse, event: Event) -> None:
     reply.usage.cached_tokens = event.num_cached_tokens
 
 
+def add_origin(reply: pb.GenerateResponse, origin: Origin) -> None:
+    reply.origin.CopyFrom(pb.Origin(**asdict(origin)))
+
+
+def origin_from_proto(reply: pb.GenerateResponse, earlier: Origin | None = None) -> Origin | None:
+    if not reply.HasField("origin"):
+        return earlier
+    origin = reply.origin
+    return Origin(origin.model, tuple(origin.prompt_token_ids), origin.inexact_failover, origin.cached_response)
+
+
+def event_to_proto(event: Event) -> pb.GenerateResponse:
+    """All of it but its origin."""
+    add_event(reply := pb.GenerateResponse(), event)
+    if event.logprobs or event.prompt_logprobs:
+        add_logprobs(reply.outputs[0].logprobs, event.logprobs or ())
+        add_logprobs(reply.prompt_logprobs, event.prompt_logprobs or ())
+    return reply
+
+
 def add_logprobs(field: Any, positions: Iterable[TokenLogprobs | None]) -> None:
     for position in positions:
         add = field.add().entries.add
@@ -129,7 +153,7 @@ def add_logprobs(field: Any, positions: Iterable[TokenLogprobs | None]) -> None:
             )
 
 
-def events_from_proto(reply: pb.GenerateResponse, with_logprobs: bool) -> Iterator[Event]:
+def events_from_proto(reply: pb.GenerateResponse, with_logprobs: bool, origin: Origin | None = None) -> Iterator[Event]:
     prompt_logprobs = tuple(_logprobs(position) or None for position in reply.prompt_logprobs) or None
     for output in reply.outputs:
         stop = output.WhichOneof("stop_reason")
@@ -147,6 +171,7 @@ def events_from_proto(reply: pb.GenerateResponse, with_logprobs: bool) -> Iterat
             fingerprint=reply.fingerprint,
             message=chats.delta_from_proto(output.message) if output.HasField("message") else None,
             timing=_timing(output.timing) if output.HasField("timing") else None,
+            origin=origin,
         )
         prompt_logprobs = None
 

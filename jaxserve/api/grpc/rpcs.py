@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
+from jaxserve.api import calls
 from jaxserve.api.grpc import status, wire
 from jaxserve.protocol import DeadlineExceeded, InvalidRequest, JaxserveError, ModelInfo
 
@@ -81,7 +82,10 @@ def for_caller(error: Exception, name: str) -> JaxserveError:
 def _guard(rpc: Callable[..., Awaitable[Any]], kind: Any) -> Callable[[bytes, Any], Awaitable[Any]]:
     async def behaviour(data: Any, context: Any) -> Any:
         try:
-            return await (rpc(context) if kind is None else rpc(wire.parse(kind, data), context))
+            reply = await (rpc(context) if kind is None else rpc(wire.parse(kind, data), context))
+            if headers := calls.current().headers:
+                context.set_trailing_metadata(tuple(headers.items()))
+            return reply
         except CALLER_LEFT:
             return None
         except Exception as error:

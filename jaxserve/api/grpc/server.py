@@ -10,13 +10,14 @@ from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from jaxserve.api import network
+from jaxserve.api import calls, network
+from jaxserve.api.access import Access, area_of
 from jaxserve.api.gate import Gate
 from jaxserve.api.grpc import rpcs, status, wire
 from jaxserve.api.grpc.kserve.service import SERVICE as KSERVE
 from jaxserve.api.grpc.kserve.service import KServeService
 from jaxserve.api.grpc.service import SERVICE, InferenceService
-from jaxserve.protocol import ConfigError, NotFound, Unauthenticated
+from jaxserve.protocol import ConfigError, JaxserveError, NotFound
 
 HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 SERVICES = (SERVICE.full_name, KSERVE.full_name)
@@ -47,8 +48,10 @@ class GrpcServer:
         host: str,
         port: int,
         *,
-        api_key: str | None,
+        access: Access,
         identity: tuple[bytes, bytes] | None,
+        client_roots: bytes | None,
+        more: Sequence[tuple[Any, object]],
         max_connection_age: float,
         interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     ) -> None:
@@ -58,19 +61,22 @@ class GrpcServer:
             handlers=[
                 rpcs.handler(SERVICE, InferenceService(gate)),
                 rpcs.handler(KSERVE, KServeService(gate)),
+                *(rpcs.handler(*each) for each in more),
             ],
-            interceptors=[*interceptors, *([] if api_key is None else [_RequireKey(api_key)])],
+            interceptors=[*interceptors, _Authenticate(access)],
             options=[*_OPTIONS, *age],
         )
         self._health = _Health(gate)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([*SERVICES, HEALTH, reflection.SERVICE_NAME], self._server, _BothPools())
+        names = [*SERVICES, *(service.full_name for service, _ in more), HEALTH, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server, _BothPools())
 
         network.listen(host, port, "--grpc-port").close()  # gRPC's own failure does not name the cause
         address = network.join(host, port)
         try:
             if identity:
-                self.port = self._server.add_secure_port(address, grpc.ssl_server_credentials([identity]))
+                credentials = grpc.ssl_server_credentials([identity], client_roots, client_roots is not None)
+                self.port = self._server.add_secure_port(address, credentials)
             else:
                 self.port = self._server.add_insecure_port(address)
         except RuntimeError:
@@ -129,18 +135,18 @@ class _Health(health_pb2_grpc.HealthServicer):
                 await asyncio.wait_for(self.stopping.wait(), WATCH_POLL_SECONDS)
 
 
-class _RequireKey(grpc.aio.ServerInterceptor):
+class _Authenticate(grpc.aio.ServerInterceptor):
     """Guards every service but health, whichever are added later. It refuses before the request's body is read."""
 
-    def __init__(self, api_key: str) -> None:
-        self._api_key = api_key
+    def __init__(self, access: Access) -> None:
+        self._access = access
 
     async def intercept_service(self, continuation: Callable[..., Any], details: Any) -> Any:
         try:
             if not details.method.startswith(f"/{HEALTH}/"):
                 header = next((value for key, value in details.invocation_metadata if key == "authorization"), None)
-                network.authenticate(header, self._api_key)
-        except Unauthenticated as error:
+                calls.act_for(await self._access.authenticate(header, area_of(details.method)))
+        except JaxserveError as error:
             refusal = error
 
             async def refuse(requests: Any, context: Any) -> None:

@@ -8,7 +8,7 @@ from jaxserve.api.gate import Gate
 from jaxserve.api.grpc import chats, messages, models, rpcs, wire
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.long_prompts import in_turn
-from jaxserve.protocol import Backend, EncodeRequest, Event, InvalidRequest, Request, limits
+from jaxserve.protocol import Backend, EncodeRequest, Event, InvalidRequest, Origin, Request, limits
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 INLINE_POSITIONS = 64  # log-probabilities at more positions than this are converted off the event loop
@@ -22,6 +22,8 @@ class InferenceService:
         backend, request, reply = await self._begin(message, context, stream=False)
         async with contextlib.aclosing(backend.generate(request)) as source:
             events = [event async for event in source]
+        if events and events[-1].origin:
+            _tell_origin(reply, events[-1].origin)
         for event in sorted(events, key=lambda event: event.index):
             await _add(reply, event)
             if event.logprobs:  # many short samples add up to a long pause for every stream
@@ -30,8 +32,11 @@ class InferenceService:
 
     async def GenerateStream(self, message: pb.GenerateRequest, context: Any) -> None:
         backend, request, reply = await self._begin(message, context, stream=True)
+        origin = None
         async with contextlib.aclosing(backend.generate(request)) as events:
             async for event in events:
+                if event.origin is not origin and event.origin:
+                    _tell_origin(reply, origin := event.origin)
                 await _add(reply, event)
                 await rpcs.write(context, reply)
                 reply = pb.GenerateResponse(usage=reply.usage)
@@ -50,7 +55,7 @@ class InferenceService:
             encoded.values.nbytes + 4 * sum(map(len, encoded.prompt_token_ids)),
             lambda: models.encoded_to_proto(encoded),
         )
-        reply.request_id, reply.model = request.request_id, info.model
+        reply.request_id, reply.model = request.request_id, encoded.model or info.model
         return reply
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
@@ -111,6 +116,15 @@ async def _tokenize(
         return await backend.tokenize(chat)
     forms = ", ".join(field.name for field in message.DESCRIPTOR.oneofs_by_name["prompt"].fields)
     raise InvalidRequest(f"the request has no prompt; set one of {forms}")
+
+
+def _tell_origin(reply: pb.GenerateResponse, origin: Origin) -> None:
+    messages.add_origin(reply, origin)
+    if reply.model:  # the first message
+        reply.model = origin.model
+    if origin.prompt_token_ids:
+        reply.usage.prompt_tokens = len(origin.prompt_token_ids)
+        reply.prompt_token_ids[:] = origin.prompt_token_ids if reply.prompt_token_ids else ()
 
 
 async def _add(reply: pb.GenerateResponse, event: Event) -> None:

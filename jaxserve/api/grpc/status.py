@@ -15,6 +15,7 @@ from jaxserve.protocol import (
     JaxserveError,
     NotFound,
     Overloaded,
+    PermissionDenied,
     Unauthenticated,
     Unavailable,
 )
@@ -27,6 +28,7 @@ _STATUSES: dict[type[JaxserveError], tuple[grpc.StatusCode, str]] = {
     InvalidRequest: (grpc.StatusCode.INVALID_ARGUMENT, "INVALID_REQUEST"),
     NotFound: (grpc.StatusCode.NOT_FOUND, "NOT_FOUND"),
     Unauthenticated: (grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED"),
+    PermissionDenied: (grpc.StatusCode.PERMISSION_DENIED, "PERMISSION_DENIED"),
     Overloaded: (grpc.StatusCode.RESOURCE_EXHAUSTED, "OVERLOADED"),
     DeadlineExceeded: (grpc.StatusCode.DEADLINE_EXCEEDED, "DEADLINE_EXCEEDED"),
     Unavailable: (grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE"),
@@ -41,13 +43,18 @@ def of(error: JaxserveError) -> tuple[grpc.StatusCode, str]:
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
+def named(reason: str, message: str, retry_after: float) -> JaxserveError:
+    kind = _ERRORS.get(reason, JaxserveError)
+    return Overloaded(message, retry_after) if kind is Overloaded else kind(message)
+
+
 async def abort(context: Any, error: JaxserveError) -> NoReturn:
     code, reason = of(error)
     calls.refused(code.name)
     message = str(error).encode(errors="backslashreplace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
     status = status_pb2.Status(code=code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason, domain=DOMAIN))
-    trailers: list[tuple[str, str | bytes]] = []
+    trailers: list[tuple[str, str | bytes]] = list(calls.current().headers.items())
     if isinstance(error, Overloaded):
         retry = error_details_pb2.RetryInfo()
         retry.retry_delay.FromMilliseconds(milliseconds := round(error.retry_after * 1000))
@@ -64,8 +71,8 @@ def to_error(failure: grpc.aio.AioRpcError, address: str) -> JaxserveError:
         details = dict(iter(failure.trailing_metadata() or ())).get(DETAILS_KEY, b"")
         for detail in status_pb2.Status.FromString(details).details:
             detail.Unpack(info) or detail.Unpack(retry)
-    if info.domain == DOMAIN and (kind := _ERRORS.get(info.reason)):
-        return Overloaded(message, retry.retry_delay.ToMilliseconds() / 1000) if kind is Overloaded else kind(message)
+    if info.domain == DOMAIN and info.reason in _ERRORS:
+        return named(info.reason, message, retry.retry_delay.ToMilliseconds() / 1000)
 
     # The status came from gRPC itself or from a proxy.
     match code:

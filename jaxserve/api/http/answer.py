@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import hashlib
+import re
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jaxserve.api.http.fields import Fields
-from jaxserve.protocol import Backend, Event, InvalidRequest, ModelInfo, Request, Unavailable, limits
+from jaxserve.protocol import Backend, Event, InvalidRequest, ModelInfo, Origin, Request, Unavailable, checks, limits
 
 INLINE_POSITIONS = 64  # log-probabilities at more positions than this are converted off the event loop
 
@@ -24,6 +26,7 @@ class Delivery:
     usage_always: bool
     token_ids: bool
     tokens_as_ids: bool
+    last_event_id: int  # of the chunks that it has from an earlier call, or -1
 
     @classmethod
     def read(cls, fields: Fields) -> "Delivery":
@@ -32,7 +35,21 @@ class Delivery:
         options.ignore("include_obfuscation")
         options.finish()
         ids, as_ids = fields.flag("return_token_ids"), fields.flag("return_tokens_as_token_ids")
-        return cls(fields.flag("stream"), at_end or always, always, ids, as_ids)
+        stream, last = fields.flag("stream"), fields.take("last_event_id", _event_id, default=-1)
+        if last >= 0 and not (stream and fields.name("idempotency_key")):
+            raise fields.refusal("last_event_id", "resumes a stream; send the same request with its idempotency key")
+        return cls(stream, at_end or always, always, ids, as_ids, last)
+
+
+def _event_id(name: str, value: Any) -> int:
+    digits = isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,12}", value)
+    return checks.integer(name, int(value) if digits else value, -1, 2**31)
+
+
+def marks(origin: Origin) -> Json:
+    """What a reply says of how a fleet came by it."""
+    flags = {"inexact_failover": origin.inexact_failover, "cached_response": origin.cached_response}
+    return {"model": origin.model} | {name: True for name, value in flags.items() if value}
 
 
 class Form(Protocol):
@@ -65,10 +82,13 @@ class Answer:
                     f"the reply could hold {entries} tokens and log-probabilities; the limit is "
                     f"{limits.MAX_REPLY_ENTRIES}. Send fewer prompts, or lower n, max_tokens or logprobs"
                 )
-        self.stream, self.requests = delivery.stream, requests
+        if key := requests[0].idempotency_key:
+            requests = _keyed(requests, delivery)
+        self.stream, self.requests, self._numbered = delivery.stream, requests, bool(key) and len(requests) == 1
         self._backend, self._form, self._delivery = backend, form, delivery
+        name = hashlib.sha256(key.encode()).hexdigest()[:32] if key else requests[0].request_id
         self._head = {
-            "id": f"{form.id_prefix}-{requests[0].request_id}",
+            "id": f"{form.id_prefix}-{name}",
             "object": form.chunk_object if self.stream else form.reply_object,
             "created": int(time.time()),
             "model": info.model,
@@ -77,6 +97,8 @@ class Answer:
         self._prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._output_tokens = self._cached_tokens = 0
         self._started: set[int] = set()
+        self._origin: Origin | None = None
+        self._plain = Origin(info.model)
 
     async def reply(self) -> Json:
         reply, choices = dict(self._head), []
@@ -87,14 +109,16 @@ class Answer:
                     reply |= chunk
                 if len(choices) > 1:  # many short samples add up to a long pause for every stream
                     await asyncio.sleep(0)
-        return reply | {"choices": sorted(choices, key=lambda choice: choice["index"]), "usage": self._usage()}
+        flags = {name: True for name, value in self._head.items() if value is True}
+        return reply | flags | {"choices": sorted(choices, key=lambda choice: choice["index"]), "usage": self._usage()}
 
     def chunks(self) -> AsyncGenerator[Json, None]:
         """A refusal comes before the first. Closing it cancels the requests."""
         return self._chunks(running_usage=self._delivery.usage_always, last_usage=self._delivery.usage_at_end)
 
     async def _chunks(self, *, running_usage: bool, last_usage: bool) -> AsyncGenerator[Json, None]:
-        unfinished = sum(request.sampling.n for request in self.requests)
+        unfinished, number = sum(request.sampling.n for request in self.requests), -1
+        numbered = self._numbered and self.stream
         async with contextlib.aclosing(_merged(self._backend, self.requests)) as events:
             async for prompt, event in events:
                 unfinished -= event.finish_reason is not None
@@ -104,11 +128,14 @@ class Answer:
                     chunk = self._chunk(prompt, event)
                 if last_usage:
                     chunk["usage"] = self._usage() if running_usage else None
-                yield chunk
+                if numbered:
+                    chunk["event_id"] = number = number + 1
+                if not numbered or number > self._delivery.last_event_id:
+                    yield chunk
         if unfinished:
             raise Unavailable("the reply ended before every sample had finished")
-        if last_usage:
-            yield {**self._head, "choices": [], "usage": self._usage()}
+        if last_usage and not (numbered and number < self._delivery.last_event_id):
+            yield {**self._head, "choices": [], "usage": self._usage()} | ({"event_id": number + 1} if numbered else {})
 
     def _has_long_scored_prompt(self, prompt: int, event: Event) -> bool:
         request = self.requests[prompt]
@@ -117,6 +144,10 @@ class Answer:
 
     def _chunk(self, prompt: int, event: Event) -> Json:
         choice = {"index": prompt * self.requests[prompt].sampling.n + event.index} | self._form.choice(prompt, event)
+        if event.origin is not self._origin and event.origin:
+            self._origin = event.origin
+            self._head |= marks(event.origin)
+        self._head["system_fingerprint"] = event.fingerprint
         chunk = {**self._head, "seed": event.seed, "choices": [choice]}
         if self._form.counts_output:
             self._output_tokens += len(event.token_ids)
@@ -124,9 +155,12 @@ class Answer:
             choice["token_ids"] = event.token_ids if self._form.counts_output else ()
         if len(self.requests) > 1:  # unseeded prompts each get their own
             choice["seed"] = event.seed
+            choice |= marks(event.origin) if event.origin not in (None, self._plain) and event.origin else {}
         if prompt not in self._started:
             self._started.add(prompt)
             self._cached_tokens += event.num_cached_tokens
+            if event.origin and event.origin.prompt_token_ids:
+                self._prompt_tokens += len(event.origin.prompt_token_ids) - len(self.requests[prompt].prompt_token_ids)
             chunk |= self._form.extras(event)
         return chunk
 
@@ -137,6 +171,14 @@ class Answer:
             "total_tokens": self._prompt_tokens + self._output_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
+
+
+def _keyed(requests: Sequence[Request], delivery: Delivery) -> list[Request]:
+    if len(requests) == 1:
+        return [requests[0].amended(rejoins=delivery.last_event_id >= 0)]
+    if delivery.last_event_id >= 0:
+        raise InvalidRequest("the chunks of several prompts come in no fixed order; leave out last_event_id")
+    return [each.amended(idempotency_key=f"{each.idempotency_key}\0{index}") for index, each in enumerate(requests)]
 
 
 async def _merged(backend: Backend, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Event], None]:

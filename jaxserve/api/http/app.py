@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute
 
+from jaxserve.api.access import Access
 from jaxserve.api.gate import Gate
 from jaxserve.api.http import chat, completions, edge, encoding, models, websocket
 from jaxserve.api.http.answer import Answer, Json
@@ -25,17 +26,15 @@ GENERATING: dict[str, Prepare] = {"/v1/completions": completions.prepare, "/v1/c
 
 
 def create_app(
-    gate: Gate,
-    registry: CollectorRegistry,
-    *,
-    api_key: str | None = None,
-    allowed_origins: Sequence[str] = (),
+    gate: Gate, registry: CollectorRegistry, access: Access, allowed_origins: Sequence[str], *, certified: bool
 ) -> FastAPI:
-    layers = [Middleware(edge.RequestIds)]
+    """With `certified`, callers need a TLS certificate."""
+    layers = [Middleware(edge.Labels)]
     if allowed_origins:
         exposed = ["x-request-id", "retry-after", "retry-after-ms", "x-should-retry"]
+        exposed += [f"x-ratelimit-{a}-{b}" for a in ("limit", "remaining", "reset") for b in ("requests", "tokens")]
         layers.append(Middleware(CORSMiddleware, allowed_origins, ["*"], ["*"], expose_headers=exposed))
-    layers.append(Middleware(edge.Admission, api_key, allowed_origins))
+    layers.append(Middleware(edge.Admission, access, allowed_origins, certified))
     app = FastAPI(title="jaxserve", openapi_url=None, middleware=layers, redirect_slashes=False)
     app.add_exception_handler(HTTPException, _no_route)
     app.router.routes += [
@@ -49,7 +48,7 @@ def create_app(
 
 
 async def _generate(gate: Gate, prepare: Prepare, call: Call) -> Json | EventStream:
-    answer = await prepare(gate, call.body, call.request_id, call.size)
+    answer = await prepare(gate, call.with_headers("idempotency-key", "last-event-id"), call.request_id, call.size)
     return EventStream(answer.chunks()) if answer.stream else await answer.reply()
 
 

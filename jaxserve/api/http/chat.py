@@ -24,7 +24,7 @@ async def prepare(gate: Gate, body: Json, request_id: str, size: int) -> Answer:
     chat, delivery, keep = read_chat(fields), Delivery.read(fields), options.truncation(fields)
     older, newer = (fields.take(name, checks.integer, 1, INT32_MAX) for name in ("max_tokens", "max_completion_tokens"))
     sampling = options.sampling_params(fields, max_tokens=newer or older, logprobs=_top_logprobs(fields))
-    common: Json = options.request_options(fields, request_id) | {"cache_salt": fields.name("cache_salt")}
+    common = options.generation_options(fields, request_id)
     choice, parallel = fields.take("tool_choice", default="auto"), fields.flag("parallel_tool_calls", True)
     with_reasoning = fields.flag("include_reasoning", True)
     fields.ignore(*_BOOKKEEPING, *_CACHE_HINTS)
@@ -101,7 +101,8 @@ class _ChatForm:
         return choice
 
     def extras(self, event: Event) -> Json:
-        extras: Json = {"prompt_token_ids": self._request.prompt_token_ids} if self._delivery.token_ids else {}
+        ids = (event.origin and event.origin.prompt_token_ids) or self._request.prompt_token_ids
+        extras: Json = {"prompt_token_ids": ids} if self._delivery.token_ids else {}
         if event.prompt_logprobs is not None:
             extras["prompt_logprobs"] = vllm_logprobs(event.prompt_logprobs)
         return extras

@@ -39,7 +39,7 @@ async def prepare(gate: Gate, body: Json, request_id: str, size: int) -> Answer:
     sampling = options.sampling_params(
         fields, max_tokens=1 if max_tokens == 0 else max_tokens, logprobs=top, prompt_logprobs=max(scored, default=None)
     )
-    common: Json = options.request_options(fields, request_id) | {"cache_salt": fields.name("cache_salt")}
+    common = options.generation_options(fields, request_id)
     keep, add_special_tokens = options.truncation(fields), fields.flag("add_special_tokens", True)
     fields.unsupported("suffix", "", instead="write the model's own fill-in tokens in the prompt")
     fields.finish()
@@ -109,4 +109,4 @@ class _CompletionForm:
         if self._vllm_prompt:
             choice["prompt_logprobs"] = vllm_logprobs(prompt.logprobs)
         if self._delivery.token_ids:
-            choice["prompt_token_ids"] = prompt.ids
+            choice["prompt_token_ids"] = (event.origin and event.origin.prompt_token_ids) or prompt.ids

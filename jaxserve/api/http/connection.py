@@ -25,6 +25,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self.app_state = {"certified": bool(transport.get_extra_info("peercert"))}  # each request's `state`
         self._idle = self.loop.call_later(IDLE_SECONDS, transport.abort)
 
     def connection_lost(self, exc: Exception | None) -> None:

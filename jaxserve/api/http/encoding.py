@@ -124,7 +124,7 @@ def _reply(prefix: str, call: Call, encoded: Encoded, info: ModelInfo) -> Json:
     return {
         "id": f"{prefix}-{call.body.get('request_id') or call.request_id}",
         "created": int(time.time()),
-        "model": info.model,
+        "model": encoded.model or info.model,
         "system_fingerprint": encoded.fingerprint,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }

@@ -14,9 +14,11 @@ from jaxserve.protocol import (
     JaxserveError,
     NotFound,
     Overloaded,
+    PermissionDenied,
     Unauthenticated,
     Unavailable,
 )
+from jaxserve.protocol.errors import RateLimited
 
 MAX_MESSAGE_CHARS = 2000
 
@@ -24,7 +26,9 @@ MAX_MESSAGE_CHARS = 2000
 _FORMS: dict[type[JaxserveError], tuple[int, str, str]] = {
     InvalidRequest: (400, "invalid_request_error", "invalid_request"),
     Unauthenticated: (401, "authentication_error", "invalid_api_key"),
+    PermissionDenied: (403, "permission_error", "permission_denied"),
     NotFound: (404, "invalid_request_error", "model_not_found"),
+    RateLimited: (429, "rate_limit_error", "rate_limit_exceeded"),
     Overloaded: (429, "rate_limit_error", "overloaded"),
     Unavailable: (503, "server_error", "unavailable"),
     DeadlineExceeded: (504, "server_error", "deadline_exceeded"),

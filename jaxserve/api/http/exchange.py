@@ -27,7 +27,6 @@ Json = dict[str, Any]
 _JSON_HEADERS = ((b"content-type", b"application/json"),)
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 )
 
@@ -41,6 +40,11 @@ class Call:
 
     def fields(self) -> Fields:
         return Fields(self.body)
+
+    def with_headers(self, *names: str) -> Json:
+        """The body, with these headers as fields. A WebSocket's messages have only the fields."""
+        given = self.request.headers if self.request is not None else {}
+        return self.body | {name.replace("-", "_"): given[name] for name in names if name in given}
 
 
 @dataclass(frozen=True)
@@ -166,8 +170,11 @@ async def _send_json(pieces: list[str], send: Send) -> None:
 
 async def _send_events(stream: EventStream, chunk: Json | None, send: Send) -> None:
     async def event(chunk: Json) -> str:
-        name = f"event: {chunk.get('type', 'error')}\n" if stream.named else ""
-        return f"{name}data: {await payload.encode(chunk)}\n\n"
+        if stream.named:
+            label = f"event: {chunk.get('type', 'error')}\n"
+        else:
+            label = f"id: {chunk['event_id']}\n" if "event_id" in chunk else ""
+        return f"{label}data: {await payload.encode(chunk)}\n\n"
 
     await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
     end, count = "" if stream.named else "data: [DONE]\n\n", 0

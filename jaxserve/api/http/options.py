@@ -52,6 +52,11 @@ def request_options(fields: Fields, request_id: str) -> dict[str, Any]:
     }
 
 
+def generation_options(fields: Fields, request_id: str) -> dict[str, Any]:
+    """Keywords of `Request`."""
+    return request_options(fields, request_id) | {name: fields.name(name) for name in ("cache_salt", "idempotency_key")}
+
+
 def prompts(name: str, value: Any, most: int) -> Sequence[str | list[int]]:
     """A text, a list of ids, or a list of either. The ids themselves are checked later."""
     if isinstance(value, str) or (isinstance(value, list) and value and not isinstance(value[0], str | list)):

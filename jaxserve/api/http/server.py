@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import socket
+import ssl
 from collections.abc import Iterator
 
 import uvicorn
@@ -15,7 +17,10 @@ from jaxserve.api.http import connection, payload, websocket_connection
 class HttpServer:
     """The constructor binds the port."""
 
-    def __init__(self, app: ASGIApp, host: str, port: int, *, certfile: str | None, keyfile: str | None) -> None:
+    def __init__(
+        self, app: ASGIApp, host: str, port: int, *, certfile: str | None, keyfile: str | None, ca: str | None = None
+    ) -> None:
+        certfile, keyfile, ca = (path and os.path.expanduser(path) for path in (certfile, keyfile, ca))
         self._socket = network.listen(host, port, "--port")
         # Connections inherit this. asyncio sets it only on sockets of its own, and without it a token can wait 40 ms.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -25,6 +30,8 @@ class HttpServer:
             app,
             ssl_certfile=certfile,
             ssl_keyfile=keyfile,
+            ssl_ca_certs=ca,
+            ssl_cert_reqs=ssl.CERT_OPTIONAL if ca else ssl.CERT_NONE,  # probes have none; `edge` asks all others
             backlog=network.BACKLOG,
             http=connection.Connection,
             timeout_keep_alive=int(connection.IDLE_SECONDS),

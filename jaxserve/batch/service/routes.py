@@ -6,6 +6,7 @@ import itertools
 import logging
 import re
 import time
+from collections import Counter
 from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
@@ -14,12 +15,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 
+from jaxserve.api import calls
+from jaxserve.api.access import Caller
 from jaxserve.api.gate import Gate
 from jaxserve.api.http.errors import Refusal, error_response, public
 from jaxserve.api.http.exchange import Call, receive_body, route
 from jaxserve.api.http.fields import Fields, json_object
 from jaxserve.batch.errors import JobBusy
 from jaxserve.batch.openai import URLS
+from jaxserve.batch.pump import Keeper
 from jaxserve.batch.service.runs import ENDS, BatchRun, model_named_in, task_of
 from jaxserve.batch.service.store import Json, Store
 from jaxserve.batch.service.upload import Form
@@ -42,12 +46,17 @@ logger = logging.getLogger("jaxserve.api")
 class Batches:
     """Only creating a batch passes the gate, so that results can be fetched while the server loads or drains."""
 
-    def __init__(self, folder: Place, quota_bytes: int, gate: Gate) -> None:
-        self._gate, self._store, self._quota = gate, Store(folder), quota_bytes
+    def __init__(self, folder: Place, quota_bytes: int, gate: Gate, engines: Keeper = "final") -> None:
+        self._gate, self._folder, self._quota, self._engines = gate, folder, quota_bytes, engines
+        self._owners: dict[str, Caller] = {}  # of the open batches
         self._running: dict[str, tuple[BatchRun, asyncio.Task[None]]] = {}
         self._resting: dict[str, float] = {}  # until when a batch that could not run here is left alone
         self._woken, self._keeper = asyncio.Event(), list[asyncio.Task[None]]()
         self._uploads: dict[str, int] = {}  # bytes so far
+
+    @property
+    def _store(self) -> Store:
+        return Store(self._folder, calls.current().caller)
 
     def routes(self) -> list[BaseRoute]:
         return [
@@ -76,14 +85,15 @@ class Batches:
         while self._gate.serving:
             self._woken.clear()
             try:
-                now, names = time.monotonic(), await aside(self._store.open_batches)
+                now, owners = time.monotonic(), await aside(self._open_batches)
                 self._resting = {name: until for name, until in self._resting.items() if until > now}
-                waiting = [name for name in names if name not in self._running and name not in self._resting]
-                cancelled = await aside((self._store.folder / "cancel").names) if waiting else []
-                for name in waiting:
+                waiting = [name for name in owners if name not in self._running and name not in self._resting]
+                cancelled = await aside((self._folder / "cancel").names) if waiting else []
+                turns = Counter(owners[name].tenant for name in self._running if name in owners)
+                for name in sorted(waiting, key=lambda name: _next_turn(turns, owners[name].tenant)):
                     if len(self._running) < RUNNING_AT_ONCE or name in cancelled:
-                        run = BatchRun(self._gate, self._store, name)
-                        self._running[name] = run, asyncio.create_task(self._run(name, run))
+                        run = BatchRun(self._gate, Store(self._folder, owners[name]), name, self._engines)
+                        self._running[name] = run, asyncio.create_task(self._run(name, run, owners[name]))
                 if now > swept + SWEEP_SECONDS:
                     swept = now
                     await aside(self._store.sweep)
@@ -92,7 +102,14 @@ class Batches:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), LOOK_SECONDS)
 
-    async def _run(self, name: str, run: BatchRun) -> None:
+    def _open_batches(self) -> dict[str, Caller]:
+        """Blocks. Oldest first, with their owners."""
+        store, known = Store(self._folder), self._owners
+        owners = self._owners = {name: known.get(name) or store.owner_of(name) for name in store.open_batches()}
+        return owners
+
+    async def _run(self, name: str, run: BatchRun, owner: Caller) -> None:
+        calls.act_for(owner)
         try:
             await run.run()
         except Exception as error:
@@ -127,7 +144,7 @@ class Batches:
                     f"the file passes the limit of {MAX_FILE_BYTES} bytes; split it", status=413, code="file_too_large"
                 )
             if sum(self._uploads.values()) > free:
-                message = f"the server's files would pass their limit of {self._quota} bytes; delete some"
+                message = f"your files would pass their limit of {self._quota} bytes; delete some"
                 raise Refusal(message, status=413, code="storage_full")
 
         def saving() -> Generator[Any, bytes | None, None]:
@@ -215,12 +232,13 @@ class Batches:
         self._gate.admit()
         if (await aside(self._store.get, "files", file_id))["purpose"] != "batch":
             raise fields.refusal("input_file_id", "names a file whose purpose is not batch")
-        if len(await aside(self._store.open_batches)) >= MAX_OPEN_BATCHES:
-            raise Overloaded(f"the server has its limit of {MAX_OPEN_BATCHES} unfinished batches; retry later", 60)
+        if (
+            sum(owner.tenant == calls.tenant() for owner in (await aside(self._open_batches)).values())
+            >= MAX_OPEN_BATCHES
+        ):
+            raise Overloaded(f"you have the limit of {MAX_OPEN_BATCHES} unfinished batches; retry later", 60)
         if await aside(self._store.bytes_used) > self._quota:
-            raise Refusal(
-                f"the server's files are over {self._quota} bytes; delete some", status=413, code="storage_full"
-            )
+            raise Refusal(f"your files are over {self._quota} bytes; delete some", status=413, code="storage_full")
         batch: Json = {
             "id": self._store.new_id("batches"),
             "object": "batch",
@@ -259,6 +277,11 @@ class Batches:
         if batch["status"] not in ENDS and (asked := self._store.mark("cancel", batch["id"]).read()):
             return batch | {"status": "cancelling", "cancelling_at": int(asked)}
         return batch
+
+
+def _next_turn(turns: Counter[str], tenant: str) -> int:
+    turns[tenant] += 1
+    return turns[tenant]
 
 
 def _number(text: str) -> int | str:

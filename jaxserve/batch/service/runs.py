@@ -15,6 +15,7 @@ from jaxserve.batch import lease, output
 from jaxserve.batch.errors import JobStopped
 from jaxserve.batch.job import Job
 from jaxserve.batch.progress import Counts, Progress
+from jaxserve.batch.pump import Keeper
 from jaxserve.batch.reading.files import InputFile
 from jaxserve.batch.reading.text import read_json
 from jaxserve.batch.rows import Result, Row, model_of
@@ -48,8 +49,8 @@ def model_named_in(store: Store, file_id: str) -> str:
 
 
 class BatchRun:
-    def __init__(self, gate: Gate, store: Store, batch_id: str) -> None:
-        self._gate, self._store, self._id = gate, store, batch_id
+    def __init__(self, gate: Gate, store: Store, batch_id: str, engines: Keeper) -> None:
+        self._gate, self._store, self._id, self._engines = gate, store, batch_id, engines
         self._progress = Progress(store.folder / "jobs" / batch_id)
         self.woken = asyncio.Event()  # to look for a cancellation at once
 
@@ -92,7 +93,8 @@ class BatchRun:
             if batch["model"]:
                 raise  # another server has it, or this one after its next start
             raise Refusal(str(error), code="model_not_found") from None
-        workers = BackendWorkers(backend, "final", rows, CallSettings(priority=limits.BACKGROUND), batch["endpoint"])
+        calls = CallSettings(priority=limits.BACKGROUND)
+        workers = BackendWorkers(backend, self._engines, rows, calls, batch["endpoint"])
         await workers.start()
         held = await workers.check(True)
         await aside(job.adopt, info)

@@ -1,6 +1,7 @@
 """A server's files and batches, in a folder or a bucket that outlasts it. docs/batch-api.md specifies the layout."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -10,21 +11,27 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from jaxserve.api.access import Caller
 from jaxserve.api.http.errors import Refusal
 from jaxserve.batch.storage import Place
 from jaxserve.protocol import ConfigError
 
 FORMAT = 1
 PREFIXES = {"files": "file-", "batches": "batch_"}
+OPERATOR = Caller()
 
 Json = dict[str, Any]
 
 
 class Store:
-    """Its methods block. A record is written after the content that it describes, and removed before it."""
+    """One tenant's. Its methods block. A record is written after the content that it describes, and removed before it.
 
-    def __init__(self, folder: Place) -> None:
-        self.folder, self.scratch = folder, folder / "tmp"
+    The marks on batches are in one place for all tenants, so that a server finds its work with one listing.
+    """
+
+    def __init__(self, root: Place, owner: Caller = OPERATOR) -> None:
+        self.root, self.scratch, self._owner = root, root / "tmp", owner
+        self.folder = root / "tenants" / hashlib.sha256(owner.tenant.encode()).hexdigest() if owner.tenant else root
 
     def new_id(self, kind: str) -> str:
         """Later ones sort later."""
@@ -76,7 +83,16 @@ class Store:
 
     def add_batch(self, batch: Json) -> None:
         self.put("batches", batch)
-        self.mark("open", batch["id"]).write(b"", self.scratch)
+        owner = json.dumps([self._owner.tenant, self._owner.tier]).encode() if self._owner.tenant else b""
+        self.mark("open", batch["id"]).write(owner, self.scratch)
+
+    def owner_of(self, batch_id: str) -> Caller:
+        """Of an open batch."""
+        try:
+            tenant, tier = json.loads(self.mark("open", batch_id).read() or b'["", ""]')
+        except (ValueError, TypeError):
+            return Caller("\0", batch=True)  # who has no such batch, which its run then reports
+        return Caller(tenant, tier, batch=True)
 
     def remove_file(self, file_id: str) -> None:
         (self.folder / "files" / f"{file_id}.json").remove()
@@ -90,13 +106,22 @@ class Store:
 
     def mark(self, what: str, batch_id: str) -> Place:
         """`open` lists the unfinished batches, and `cancel` those that any server was asked to cancel."""
-        return self.folder / what / batch_id
+        return self.root / what / batch_id
 
     def open_batches(self) -> list[str]:
-        return (self.folder / "open").names()
+        return (self.root / "open").names()
 
     def sweep(self) -> None:
-        """Removes expired files, and what a killed server left of uploads."""
+        """Removes all tenants' expired files, and what a killed server left of uploads."""
+        for folder in (self.root, *(self.root / "tenants" / name for name in (self.root / "tenants").names())):
+            (each := Store(self.root)).folder = folder
+            each._sweep_files()
+        for name in self.scratch.names():
+            with contextlib.suppress(OSError):
+                if _is_old(os.stat((self.scratch / name).path).st_mtime):
+                    (self.scratch / name).remove()
+
+    def _sweep_files(self) -> None:
         for _ in self.listed("files"):  # which drops those that have expired
             pass
         known = {name.removesuffix(".json") for name in (self.folder / "files").names()}
@@ -105,10 +130,6 @@ class Store:
             made = re.fullmatch(r"file-([0-9a-f]{14})[0-9a-f]{24}", name)
             if made and made[1] not in running and _is_old(int(made[1], 16) / 1e6):
                 self.content(name).remove()
-        for name in self.scratch.names():
-            with contextlib.suppress(OSError):
-                if _is_old(os.stat((self.scratch / name).path).st_mtime):
-                    (self.scratch / name).remove()
 
 
 def _is_old(seconds: float) -> bool:

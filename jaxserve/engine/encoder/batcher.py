@@ -23,7 +23,8 @@ logger = logging.getLogger("jaxserve")
 class Job:
     """One request's inputs. `result` gets float32 `[inputs, width]`, and cancelling it does not stop the work."""
 
-    def __init__(self, inputs: Sequence[Input], width: int, priority: int) -> None:
+    def __init__(self, inputs: Sequence[Input], width: int, priority: int, tenant: str = "", weight: float = 1) -> None:
+        self.tenant, self.weight = tenant, weight
         self.inputs, self.priority, self.lengths = inputs, priority, [len(ids) for ids, _ in inputs]
         self.values, self.unfinished, self.started = np.empty((len(inputs), width), np.float32), len(inputs), False
         self.result: Future[np.ndarray] = Future()
@@ -51,7 +52,7 @@ class Batcher:
         with self._changed:
             self.check_open()
             self._jobs.add(job)
-            self._queue.add(job, job.lengths, job.priority)
+            self._queue.add(job, job.lengths, job.priority, job.tenant, job.weight)
             self._changed.notify()
 
     def drop(self, job: Job) -> None:

@@ -1,16 +1,15 @@
 """An encoder as a `Backend`: admission and deadlines."""
 
 import asyncio
-import threading
 import weakref
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NoReturn
 
+from jaxserve.engine.admission import MIN_QUEUED_TOKENS, QueueRoom
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.encoder import tasks
 from jaxserve.engine.encoder.batcher import Batcher, Job
 from jaxserve.engine.encoder.startup import start_encoder
-from jaxserve.engine.local import MIN_QUEUED_TOKENS, queue_limit
 from jaxserve.engine.source import Unloaded
 from jaxserve.protocol import (
     Chat,
@@ -21,7 +20,6 @@ from jaxserve.protocol import (
     Event,
     InvalidRequest,
     ModelInfo,
-    Overloaded,
     Request,
     Stats,
     TokenizerInfo,
@@ -40,8 +38,7 @@ class EncoderEngine:
     def __init__(self, config: EngineConfig, found: Unloaded) -> None:
         self.parts = start_encoder(config, found)
         self._info, self._tokenizer = self.parts.info, self.parts.tokenizer
-        self._lock, self._queued_tokens = threading.Lock(), 0
-        self._max_queued_tokens = config.max_queued_tokens or MIN_QUEUED_TOKENS
+        self._room = QueueRoom(config.max_queued_tokens or MIN_QUEUED_TOKENS)
         self.batcher = Batcher(self.parts.runner, config.step_timeout, config.max_background_tokens)
         # This also runs at exit, where a thread still inside XLA would crash the interpreter.
         self._stop = weakref.finalize(self, self.batcher.stop)
@@ -113,28 +110,22 @@ class EncoderEngine:
     async def _encode(self, request: EncodeRequest) -> Encoded:
         """While it is being tokenized, a request counts against the queue as a token for each input."""
         self.batcher.check_open()
-        reserved, job = self._reserve(len(request.inputs), request.priority), None
+        reserved, job = self._reserve(request, len(request.inputs)), None
         try:
             prepared = await tasks.prepare(request, self.parts)
-            job = Job(prepared.inputs, self.parts.head.width, request.priority)
-            reserved = self._reserve(max(sum(job.lengths), reserved), request.priority, reserved)
+            job = Job(prepared.inputs, self.parts.head.width, request.priority, request.tenant, request.weight)
+            reserved = self._reserve(request, max(sum(job.lengths), reserved), reserved)
             self.batcher.submit(job)
             results = await asyncio.wrap_future(job.result)
         finally:
             if job:
                 self.batcher.drop(job)
-            with self._lock:
-                self._queued_tokens -= reserved
+            self._room.release(request, reserved)
         if results.size > INLINE_VALUES or len(prepared.rows) > 256:
             return await asyncio.to_thread(tasks.finish, request, self.parts, prepared, results)
         return tasks.finish(request, self.parts, prepared, results)
 
-    def _reserve(self, size: int, priority: int, held: int = 0) -> int:
-        """Raises what a request holds of the queue to `size`, or refuses it."""
-        if size > (limit := self._max_queued_tokens):
+    def _reserve(self, request: EncodeRequest, size: int, held: int = 0) -> int:
+        if size > (limit := self._room.limit):
             raise InvalidRequest(f"the request has at least {size} tokens, over max_queued_tokens={limit}; split it")
-        with self._lock:
-            if self._queued_tokens + size - held > queue_limit(limit, priority, self._queued_tokens - held):
-                raise Overloaded(f"the queue is full: it holds {self._queued_tokens} of {limit} tokens; retry shortly")
-            self._queued_tokens += size - held
-        return size
+        return self._room.reserve(request, size, held)

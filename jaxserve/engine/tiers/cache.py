@@ -123,6 +123,10 @@ class Tiers:
             done = wait([self._lowest.written()], deadline - time.monotonic()).done
         return bool(done) and time.monotonic() < deadline
 
+    @property
+    def form(self) -> Form:
+        return self._form
+
     def stats(self) -> tuple[TierStats, ...]:
         return tuple(tier.stats() for tier in (self.host, self._lowest) if tier)
 

@@ -47,7 +47,8 @@ def _sequence(prefix: Prefix, parts: Parts) -> Sequence:
     try:
         ids = _tokens(prefix, parts.tokenizer)
         ids = [*ids[: len(ids) // info.page_size * info.page_size], 0]
-        request = Request(ids, SamplingParams(max_tokens=1, temperature=0), cache_salt=prefix.cache_salt)
+        sampling = SamplingParams(max_tokens=1, temperature=0)
+        request = Request(ids, sampling, cache_salt=prefix.cache_salt, tenant=prefix.tenant)
         request.check_fits(info.vocab_size, info.max_model_len)
     except InvalidRequest as error:
         raise ConfigError(f"pinned prefix {prefix.name!r}: {error}") from None

@@ -16,8 +16,8 @@ GIB = 2**30
 HOST_GIB, STORE_GIB = 4, 16  # the defaults beside a `kv_store`
 MAX_PREFIXES = 256
 ONE_HOST_ONLY = (
-    "kv_offloading_size and kv_store work within one host, and this engine spans several, each with only its own "
-    "part of a page; leave them out. pinned_prefixes works on any number of hosts"
+    "kv_offloading_size, kv_store and kv_role work within one host, and this engine spans several, each with only its "
+    "own part of a page; leave them out. pinned_prefixes works on any number of hosts"
 )
 _OF_CHATS = {"messages", "tools", "chat_template_kwargs"}
 
@@ -26,10 +26,11 @@ class Prefix(NamedTuple):
     name: str
     prompt: str | Chat
     cache_salt: str
+    tenant: str = ""
 
 
 def check(config: "EngineConfig") -> None:
-    for name in ("kv_offloading_size", "kv_store", "pinned_prefixes"):
+    for name in ("kv_offloading_size", "kv_store", "kv_role", "pinned_prefixes"):
         if getattr(config, name) is not None and not config.enable_prefix_caching:
             raise ConfigError(f"{name} extends the prefix cache, which enable_prefix_caching turns off; drop one")
     if config.kv_store_size is not None and config.kv_store is None:
@@ -42,7 +43,7 @@ def check(config: "EngineConfig") -> None:
 
 
 def wanted(config: "EngineConfig") -> bool:
-    return config.kv_offloading_size is not None or config.kv_store is not None
+    return config.kv_offloading_size is not None or config.kv_store is not None or config.kv_role is not None
 
 
 def redis_address(store: str) -> str | None:
@@ -84,18 +85,20 @@ def _prefix(name: Any, value: Any) -> Prefix:
         raise ConfigError(f"a pinned prefix's name must be 1 to 64 letters, digits or . _ -, got {repr(name)[:80]}")
     if not isinstance(value, Mapping):
         value = {"messages" if isinstance(value, list | tuple) else "prompt": value}
-    salt, keys = value.get("cache_salt", ""), value.keys() - {"cache_salt"}
-    if not isinstance(salt, str) or len(salt) > limits.MAX_NAME_CHARS:
-        raise ConfigError(
-            f"the cache_salt of pinned prefix {name!r} must be a string of at most {limits.MAX_NAME_CHARS} characters"
-        )
+    owner = {key: value.get(key, "") for key in ("cache_salt", "tenant")}
+    for key, text in owner.items():
+        if not isinstance(text, str) or len(text) > limits.MAX_NAME_CHARS:
+            raise ConfigError(
+                f"the {key} of pinned prefix {name!r} must be a string of at most {limits.MAX_NAME_CHARS} characters"
+            )
+    keys = value.keys() - owner.keys()
     if keys == {"prompt"} and isinstance(value["prompt"], str) and value["prompt"]:
-        return Prefix(name, value["prompt"], salt)
+        return Prefix(name, value["prompt"], **owner)
     messages = value.get("messages")
     listed = isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)
     if keys <= _OF_CHATS and listed:
-        return Prefix(name, Chat(**{key: value[key] for key in keys}, add_generation_prompt=False), salt)
+        return Prefix(name, Chat(**{key: value[key] for key in keys}, add_generation_prompt=False), **owner)
     raise ConfigError(
         f"pinned prefix {name!r} must be a text, a list of chat messages, or a mapping with `prompt` or `messages`, "
-        "and perhaps `cache_salt`; `tools` and `chat_template_kwargs` go with `messages`"
+        "and perhaps `cache_salt` and `tenant`; `tools` and `chat_template_kwargs` go with `messages`"
     )

@@ -40,7 +40,7 @@ class Encoding:
         yield await rpcs.convert(encoded.values.nbytes, lambda: self._response(encoded)), True
 
     def _response(self, encoded: Encoded) -> pb.ModelInferResponse:
-        response, name = pb.ModelInferResponse(), _NAMES[self.request.task]
+        response, name = pb.ModelInferResponse(model_name=encoded.model), _NAMES[self.request.task]
         response.parameters["fingerprint"].string_param = encoded.fingerprint
         if top := self.named.get(name, {}).get("classification"):
             tensors.add_output(response, name, "BYTES", [self._classes(row, top) for row in encoded.values])

@@ -61,7 +61,10 @@ class Generation:
             samples[event.index].append(event)
         response = pb.ModelInferResponse()
         response.parameters["seed"].int64_param = events[0].seed
-        response.parameters["fingerprint"].string_param = events[0].fingerprint
+        response.parameters["fingerprint"].string_param = events[-1].fingerprint
+        if origin := events[-1].origin:
+            response.model_name = origin.model
+            response.parameters["inexact_failover"].bool_param = origin.inexact_failover
         values: Any
         for output in self.outputs:
             match output.name:

@@ -144,7 +144,8 @@ class KServeService:
             work = replace(work, request=replace(work.request, timeout=timeout))
         async with contextlib.aclosing(work.responses(backend)) as responses:
             async for response, last in responses:
-                response.model_name, response.model_version, response.id = info.model, VERSION, message.id
+                response.model_name = response.model_name or info.model
+                response.model_version, response.id = VERSION, message.id
                 yield response, last
 
     async def _find(self, name: str, version: str) -> tuple[Backend, ModelInfo]:

@@ -64,9 +64,12 @@ class Job:
     async def cancel(self) -> None:
         """Returns once the store has the last word."""
         if self.task:
-            if not self._ending and not self.task.cancelling():
-                self.task.cancel()
+            self._interrupt()
             await asyncio.wait([self.task])
+
+    def _interrupt(self) -> None:
+        if self.task and not self._ending and not self.task.cancelling():
+            self.task.cancel()
 
     async def _run(self, verdict: asyncio.Future[JaxserveError | None]) -> None:
         self._announced, error = True, None
@@ -82,7 +85,8 @@ class Job:
             if not verdict.done():
                 verdict.set_result(error)
         finally:
-            await self._end(error)
+            with contextlib.suppress(JaxserveError):  # a store that is out tells its readers so itself
+                await self._end(error)
 
     async def _flush(self) -> None:
         pending = self._output.events
@@ -93,7 +97,7 @@ class Job:
     async def _begin(self) -> None:
         if self._store:
             status = self._output.response["status"] if self._output.response["background"] else "in_progress"
-            await self._store.begin(self._output.response | {"status": status}, self._items)
+            await self._store.begin(self._output.response | {"status": status}, self._items, self._interrupt)
         self._items = []
 
     async def _steps(self) -> AsyncGenerator[None, None]:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+from jaxserve.api.http.answer import marks
 from jaxserve.api.http.errors import error_body
 from jaxserve.api.http.responses import items
 from jaxserve.api.http.responses.items import Json
@@ -66,8 +67,12 @@ class Output:
         self._emit("response.queued", response=self.response)
 
     def add(self, event: Event, logprobs: list[Json]) -> None:
+        if event.origin and not (self.latest and self.latest.origin is event.origin):
+            self.response = self.response | marks(event.origin) | {"system_fingerprint": event.fingerprint}
+            self._prompt_tokens = len(event.origin.prompt_token_ids) or self._prompt_tokens
         if self.latest is None:
             self.response = self.response | {"status": "in_progress", "seed": event.seed}
+            self.response["system_fingerprint"] = event.fingerprint
             if not self._count:
                 self._emit("response.created", response=self.response)
             self._emit("response.in_progress", response=self.response)

@@ -41,13 +41,13 @@ class Responses:
         ]
 
     def open(self) -> None:
-        """Nothing outlasts the process, so there is nothing to resume."""
+        """A response does not outlast the server that runs it, so there is nothing to resume."""
 
     async def close(self) -> None:
         await asyncio.gather(*(job.cancel() for job in list(self._background.values())))
 
     async def create(self, call: Call) -> Json | EventStream:
-        fields = call.fields()
+        fields = Fields(call.with_headers("idempotency-key"))
         backend, info = await self._gate.find(fields.name("model"), "generate")
 
         def read() -> tuple[settings.Settings, list[Json]]:
@@ -113,8 +113,8 @@ class Responses:
     async def _one(self, call: Call) -> Json | EventStream:
         response_id = call.request.path_params["id"]
         if call.request.method == "DELETE":
-            if job := self._background.get(response_id):
-                await job.cancel()
+            if (found := await self.store.response(response_id)) and found["background"]:
+                await self.store.cancel(response_id)
             if not await self.store.delete(response_id):
                 raise _not_found(response_id)
             return {"id": response_id, "object": "response", "deleted": True}
@@ -151,11 +151,10 @@ class Responses:
     async def _cancel(self, call: Call) -> Json:
         response_id = call.request.path_params["id"]
         call.fields().finish()
-        if job := self._background.get(response_id):
-            await job.cancel()
-        if not (response := await self._response(response_id))["background"]:
+        if not (await self._response(response_id))["background"]:
             raise Refusal("only a background response can be cancelled; to stop another, close its connection")
-        return response
+        await self.store.cancel(response_id)
+        return await self._response(response_id)
 
     async def _input_items(self, call: Call) -> Json:
         query = _query(call)

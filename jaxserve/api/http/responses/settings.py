@@ -88,7 +88,7 @@ def read(fields: Fields, request_id: str) -> Settings:
         "truncation": "disabled",
     }
     echo |= {name: fields.name(name) or None for name in ("user", "safety_identifier", "prompt_cache_key")}
-    common = options.request_options(fields, request_id) | {"cache_salt": fields.name("cache_salt")}
+    common = options.generation_options(fields, request_id)
     return Settings(
         stream, background, store, instructions, previous, functions, turn, variables, sampling, common, echo
     )

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from jaxserve.api import calls
 from jaxserve.api.http import payload
 from jaxserve.api.http.responses.items import Json
 from jaxserve.protocol import Overloaded
@@ -18,9 +19,12 @@ ENTRY_BYTES, EVENT_BYTES = 2048, 64  # what Python spends on each, beside its te
 
 
 class Store(Protocol):
-    """Writing to a response that has been deleted does nothing. Reading one gives None, or no events."""
+    """Each call sees only its tenant's responses.
 
-    async def begin(self, response: Json, items: Sequence[Json]) -> None:
+    Writing to a response that has been deleted does nothing. Reading one gives None, or no events.
+    """
+
+    async def begin(self, response: Json, items: Sequence[Json], on_cancel: Callable[[], None]) -> None:
         """This and `append` raise `Overloaded` if unfinished responses leave no room."""
         ...
 
@@ -40,6 +44,10 @@ class Store(Protocol):
         """Those with a higher number, as they come, until the response has finished."""
         ...
 
+    async def cancel(self, response_id: str) -> None:
+        """Calls its `on_cancel`, on whichever server it runs, and waits for it to finish."""
+        ...
+
     async def delete(self, response_id: str) -> bool: ...
 
 
@@ -49,6 +57,7 @@ class _Entry:
 
     response: str
     items: str
+    on_cancel: Callable[[], None]
     events: list[str] = field(default_factory=list)
     size: int = 0
     expires: float | None = None  # set once it has finished
@@ -71,50 +80,56 @@ class MemoryStore:
         self._finished: OrderedDict[str, _Entry] = OrderedDict()
         self._sweep: asyncio.TimerHandle | None = None
 
-    async def begin(self, response: Json, items: Sequence[Json]) -> None:
-        entry = _Entry(await payload.encode(response), await payload.encode(list(items)))
+    async def begin(self, response: Json, items: Sequence[Json], on_cancel: Callable[[], None] = lambda: None) -> None:
+        entry = _Entry(await payload.encode(response), await payload.encode(list(items)), on_cancel)
         self._grow(entry, ENTRY_BYTES + len(entry.response) + len(entry.items))
-        self._running[response["id"]] = entry
+        self._running[_own(response["id"])] = entry
 
     async def append(self, response_id: str, event: Json) -> None:
         text = await payload.encode(event)
         latest = await payload.encode(event["response"]) if "response" in event else None
-        if entry := self._running.get(response_id):
+        if entry := self._running.get(_own(response_id)):
             self._write(entry, latest or entry.response, [text], force=False)
 
     async def finish(self, response: Json, events: Sequence[Json]) -> None:
         latest, texts = await payload.encode(response), [await payload.encode(event) for event in events]
-        if entry := self._running.pop(response["id"], None):
+        if entry := self._running.pop(key := _own(response["id"]), None):
             self._write(entry, latest, texts, force=True)
-            entry.expires, self._finished[response["id"]] = self._clock() + self.ttl, entry
+            entry.expires, entry.on_cancel, self._finished[key] = self._clock() + self.ttl, lambda: None, entry
             self._finished_size += entry.size
             self._expire()
 
     async def response(self, response_id: str) -> Json | None:
-        return await _decode(entry.response) if (entry := self._find(response_id)) else None
+        return await decode(entry.response) if (entry := self._find(response_id)) else None
 
     async def items(self, response_id: str) -> list[Json] | None:
-        return await _decode(entry.items) if (entry := self._find(response_id)) else None
+        return await decode(entry.items) if (entry := self._find(response_id)) else None
 
     async def events(self, response_id: str, after: int) -> AsyncGenerator[Json, None]:
         while entry := self._find(response_id):
             if after + 1 < len(entry.events):
                 after += 1
-                yield await _decode(entry.events[after])
+                yield await decode(entry.events[after])
             elif entry.expires is None:
                 await entry.changed.wait()
             else:
                 return
 
+    async def cancel(self, response_id: str) -> None:
+        if entry := self._find(response_id):
+            entry.on_cancel()
+        while entry := self._running.get(_own(response_id)):
+            await entry.changed.wait()
+
     async def delete(self, response_id: str) -> bool:
         found = self._find(response_id) is not None
         if found:
-            self._drop(response_id)
+            self._drop(_own(response_id))
         return found
 
     def _find(self, response_id: str) -> _Entry | None:
         self._expire()
-        return self._running.get(response_id) or self._finished.get(response_id)
+        return self._running.get(key := _own(response_id)) or self._finished.get(key)
 
     def _write(self, entry: _Entry, response: str, events: list[str], *, force: bool) -> None:
         self._grow(entry, len(response) - len(entry.response) + sum(EVENT_BYTES + len(e) for e in events), force=force)
@@ -152,7 +167,11 @@ class MemoryStore:
             self._drop(response_id)
 
 
-async def _decode(text: str) -> Any:
+def _own(response_id: str) -> str:
+    return f"{len(tenant := calls.tenant())}:{tenant}{response_id}"
+
+
+async def decode(text: str) -> Any:
     if len(text) <= payload.INLINE_BYTES:
         return json.loads(text)
     return await asyncio.to_thread(json.loads, text, object_hook=lambda x: x)  # a hook lets others have the GIL

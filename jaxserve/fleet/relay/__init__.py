@@ -1,0 +1,1 @@
+"""The one stream between a gateway and a replica, and its two ends."""

@@ -1,0 +1,48 @@
+"""Tells who is calling, from the policy alone. No shared state is involved, so no outage can let anyone in."""
+
+from functools import partial
+
+from jaxserve.api import access
+from jaxserve.api.access import Area, Caller, OneKey
+from jaxserve.fleet.reloading import Policies
+from jaxserve.fleet.tenants.oidc import Tokens
+from jaxserve.protocol import PermissionDenied, Unauthenticated
+
+
+class Keys:
+    """`api_key` is the operator's: it has no tenant and no limits, and it is what a gateway shows a replica."""
+
+    def __init__(self, policies: Policies, api_key: str | None) -> None:
+        self._policies, self._operator, self._tokens = policies, OneKey(api_key), Tokens(policies)
+
+    async def authenticate(self, authorization: str | None, area: Area) -> Caller:
+        policy = self._policies.current
+        if not policy.has_tenants and not (area == "admin" and policy.admin_keys):
+            await self._operator.authenticate(authorization, area)
+            return Caller(check=self._still_open) if self._operator.absent else Caller()
+        digest = access.digest(key := access.bearer(authorization))
+        if digest in policy.admin_keys:
+            if area != "admin":
+                raise PermissionDenied("an admin key is for admin calls alone")
+            return Caller()
+        if self._operator.matches(key):
+            caller = Caller()
+        elif tenant := policy.key_holders.get(digest):
+            caller = Caller(tenant, check=partial(self._still_holds, tenant, digest))
+        elif policy.oidc and key.count(".") == 2:
+            caller = await self._tokens.verify(key)
+        else:
+            raise Unauthenticated("the API key is wrong")
+        if area == "admin":
+            raise PermissionDenied("this call needs one of the policy's `admin_keys`")
+        if area == "replica" and caller.tenant:
+            raise PermissionDenied("this call is for gateways, and needs the server's own --api-key")
+        return caller
+
+    def _still_holds(self, tenant: str, digest: str) -> None:
+        if self._policies.current.key_holders.get(digest) != tenant:
+            raise Unauthenticated("the API key has been revoked")
+
+    def _still_open(self) -> None:
+        if self._policies.current.has_tenants:
+            raise Unauthenticated("this server needs an API key now; connect again with one")
