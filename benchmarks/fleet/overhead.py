@@ -12,7 +12,9 @@ from benchmarks.fleet.processes import Json, Node, Processes, percentiles
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.grpc.inference_pb2_grpc import InferenceStub
 
-CALLS, STREAMS, TOKENS = 1000, 64, 1000
+CALLS, TOKENS = 1000, 200
+STREAMS = (128, 512)  # the second are offered 20,000 chunks a second, which saturates a core
+STEP_SECONDS = 0.025  # for the rate: each stream gets one token a step, so that every chunk is a write of its own
 LIMITED = {"a": {"requests_per_minute": 10**9, "tokens_per_minute": 10**9, "concurrency": 10**6}}
 KEY = (("authorization", "Bearer a"),)
 
@@ -21,8 +23,14 @@ async def measure(fleet: Processes) -> Json:
     direct = await Node(fleet, ["tests.fleet.drawn", "serve", "0"]).start()
     plain, limited = await fleet.gateway([direct]), await fleet.gateway([direct], fleet.redis, tiers=LIMITED)
     nodes = {"direct": direct, "gateway": plain, "gateway with limits in Redis": limited}
+    paced = await fleet.gateway(
+        [await Node(fleet, ["tests.fleet.drawn", "serve", str(STEP_SECONDS), "--max-num-seqs=512"]).start()],
+        fleet.redis,
+        tiers=LIMITED,
+    )
     channels = {
-        node: grpc.aio.insecure_channel(node.address, [("grpc.enable_http_proxy", 0)]) for node in nodes.values()
+        node: grpc.aio.insecure_channel(node.address, [("grpc.enable_http_proxy", 0)])
+        for node in (*nodes.values(), paced)
     }
     stubs = {node: InferenceStub(channel) for node, channel in channels.items()}
 
@@ -44,6 +52,11 @@ async def measure(fleet: Processes) -> Json:
                 times[name].append(1000 * (time.perf_counter() - began))
         return times
 
+    async def rate(call: Callable[[Node, int], Awaitable[None]], streams: int) -> float:
+        before = sum(psutil.Process(paced.process.pid).cpu_times()[:2])
+        await asyncio.gather(*(call(paced, TOKENS) for _ in range(streams)))
+        return streams * TOKENS / (sum(psutil.Process(paced.process.pid).cpu_times()[:2]) - before)
+
     figures: Json = {}
     for api, call in (("http", over_http), ("grpc", over_grpc)):
         medians = {name: median(times) for name, times in (await latencies(call, *nodes)).items()}
@@ -52,12 +65,9 @@ async def measure(fleet: Processes) -> Json:
             "direct, median ms": round(base, 2),
             "added ms": {n: round(m - base, 2) for n, m in medians.items()},
         }
-        rates = []
-        for _ in range(3):
-            before = sum(psutil.Process(limited.process.pid).cpu_times()[:2])
-            await asyncio.gather(*(call(limited, TOKENS) for _ in range(STREAMS)))
-            rates.append(STREAMS * TOKENS / (sum(psutil.Process(limited.process.pid).cpu_times()[:2]) - before))
-        figures[api]["chunks per second of the gateway's CPU"] = round(median(rates))
+        figures[api]["chunks per second of the gateway's CPU"] = {
+            f"{streams} streams": round(median([await rate(call, streams) for _ in range(3)])) for streams in STREAMS
+        }
     hits = await latencies(lambda node: over_http(node, 256, seed=1), *list(nodes)[1:])
     assert await limited.metric('jaxserve:response_cache_total{result="hit"') >= CALLS - 2
     await asyncio.gather(*(channel.close() for channel in channels.values()))

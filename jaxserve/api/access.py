@@ -11,7 +11,8 @@ from jaxserve.protocol import PermissionDenied, Unauthenticated
 
 Area = Literal["api", "admin", "replica"]  # the last is what gateways call
 
-_AREAS: dict[str, Area] = {"admin": "admin", "jaxserve.v1.Admin": "admin", "jaxserve.v1.Replica": "replica"}
+_AREAS: dict[str, Area] = {"admin": "admin", "jaxserve.v1.Admin": "admin"}
+_AREAS |= {"relay": "replica", "jaxserve.v1.Replica": "replica"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, Protocol, TypeVar
 
+import uvloop
+
 from jaxserve.api.server import Server
 from jaxserve.protocol import JaxserveError, ModelInfo
 
@@ -57,7 +59,7 @@ def serve(
             followers.leave()
         _exit(status)
 
-    with asyncio.Runner() as runner:
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(main())
 
 

@@ -53,9 +53,9 @@ loads onto any mesh. | see [checkpoints.md](checkpoints.md) |
 MODEL is a hub id, a Hugging Face folder, or a folder that `convert` wrote. With `--server HOST:PORT`, `generate` and
 `chat` take no MODEL.
 
-`--config FILE` reads `model` and any of the settings of `serve`, or a gateway's, from YAML. A key is a flag's name, with dashes
-or underscores. Flags override the file, and `null` keeps the default. An unknown, repeated or empty key is refused.
-Paths are relative to the working directory. `generate` and `chat` skip the file's server settings.
+`--config FILE` reads `model` and any of the settings of `serve`, or a gateway's, from YAML. A key is a flag's name,
+with dashes or underscores. Flags override the file, and `null` keeps the default. An unknown, repeated or empty key is
+refused. Paths are relative to the working directory. `generate` and `chat` skip the file's server settings.
 """
 
 SECTIONS = {

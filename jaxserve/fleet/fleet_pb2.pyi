@@ -15,6 +15,20 @@ class AdminResponse(_message.Message):
     json: str
     def __init__(self, json: _Optional[str] = ...) -> None: ...
 
+class InviteRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Invitation(_message.Message):
+    __slots__ = ("port", "ticket", "proof")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    ticket: str
+    proof: str
+    def __init__(self, port: _Optional[int] = ..., ticket: _Optional[str] = ..., proof: _Optional[str] = ...) -> None: ...
+
 class Orders(_message.Message):
     __slots__ = ("orders", "ping")
     ORDERS_FIELD_NUMBER: _ClassVar[int]

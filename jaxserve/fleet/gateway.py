@@ -1,5 +1,7 @@
 """A gateway: the same ports as any server, over a fleet of replicas."""
 
+import os
+import ssl
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -33,7 +35,10 @@ class Gateway(Parts):
         authority, key = config.replica_ca_file, config.replica_api_key
         roots = None if authority is None else network.read_certificates("replica_ca_file", authority)
         identity = network.read_identity(config.replica_certfile, config.replica_keyfile, "replica")
-        dialer = Dialer(None if key is None else network.check_api_key(key), roots, identity)
+        tls = network.trusting(authority) if authority else ssl.create_default_context() if identity else None
+        if tls and config.replica_certfile and config.replica_keyfile:
+            tls.load_cert_chain(os.path.expanduser(config.replica_certfile), os.path.expanduser(config.replica_keyfile))
+        dialer = Dialer(None if key is None else network.check_api_key(key), roots, identity, tls)
         super().__init__(shared)
         if config.cache_ttl and config.cache_mb:
             room = int(config.cache_mb * 1e6), config.cache_ttl
@@ -88,4 +93,9 @@ def _described(replica: Replica) -> dict[str, Any]:
         for name, each in replica.models.items()
     ]
     where = {"address": replica.address, "region": replica.place.region or None}
-    return where | {"state": _state(replica), "cause": replica.cause or None, "models": models}
+    return where | {
+        "state": _state(replica),
+        "cause": replica.cause or None,
+        "relay": replica.link.way,
+        "models": models,
+    }

@@ -15,7 +15,7 @@ from jaxserve.api.http.responses.store import QUOTA_BYTES
 from jaxserve.api.server import Server
 from jaxserve.fleet import admin
 from jaxserve.fleet.journal import Journal
-from jaxserve.fleet.relay import dialing
+from jaxserve.fleet.relay import dialing, lane
 from jaxserve.fleet.relay.service import ReplicaService
 from jaxserve.fleet.reloading import Policies
 from jaxserve.fleet.responses import SharedStore
@@ -45,6 +45,7 @@ class Parts:
         self.journal = Journal(logs, config.resume_grace, self.usage)
         self.meter = Meter(self.policies, self.limits, self.journal, self.usage)
         self.admin = admin.Admin(self.policies, self.status)
+        self.invitations = lane.Invitations()
         self._tasks: list[asyncio.Task[None]] = []
 
     def server(self, *, services: Any = (), rpcs: Any = (), **ports: Any) -> Server:
@@ -55,9 +56,10 @@ class Parts:
             services=[*services, lambda _: self],
             rpcs=[*rpcs, lambda _: (admin.SERVICE, self.admin)],
             layers=[self.meter.layer],
-            access=Keys(self.policies, ports.get("api_key")),
+            access=Keys(self.policies, ports.get("api_key"), self.invitations.proofs),
             store=store,
         )
+        self.invitations.port = int(server.http_url.rpartition(":")[2])
         server.metrics.registry.register(self)  # type: ignore[arg-type]
         self.start(self.policies.watch)
         if self.redis:
@@ -119,14 +121,14 @@ class ReplicaParts(Parts):
         authority = ports.get("ssl_ca_certs")
         roots = network.read_certificates("ssl_ca_certs", authority) if authority else identity and identity[1]
 
-        def service(gate: Gate) -> tuple[Any, object]:
-            self._service = ReplicaService(gate, dialing.Dialer(ports.get("api_key"), roots, identity))
-            return dialing.SERVICE, self._service
+        def service(gate: Gate) -> ReplicaService:
+            self._service = ReplicaService(
+                gate, dialing.Dialer(ports.get("api_key"), roots, identity), self.invitations
+            )
+            return self._service
 
-        return super().server(**ports, rpcs=[service])
-
-    async def close(self) -> None:
-        await asyncio.gather(self._service.handovers.close(), super().close())
+        ports["services"] = [*ports.get("services", ()), service]
+        return super().server(**ports, rpcs=[lambda _: (dialing.SERVICE, self._service)])
 
     def collect(self) -> Iterator[Metric]:
         yield from super().collect()

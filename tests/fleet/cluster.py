@@ -72,7 +72,13 @@ class Node(Running):
 
     def kill(self):
         """As a gateway sees a death."""
-        self.run(self.server._grpc._server.stop(0))
+
+        async def vanish():
+            for connection in list(self.server._http._server.server_state.connections):
+                connection.transport.abort()
+            await self.server._grpc._server.stop(0)
+
+        self.run(vanish())
         self.stop()
 
     def stop(self):

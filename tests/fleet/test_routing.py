@@ -31,9 +31,13 @@ def held(gateway, backends, count, **body):
     wait_until(lambda: not any(backend.active for backend in backends))
 
 
-def test_every_api_gives_through_a_gateway_what_it_gives_directly(cluster):
+@pytest.mark.parametrize("relay", ["websocket", "grpc"])
+def test_every_api_gives_through_a_gateway_what_it_gives_directly(cluster, relay):
     direct = cluster.replica(Drawn(), ScriptedEncoder())
+    if relay == "grpc":  # its HTTP port is mapped, and another server has that number
+        direct.parts.invitations.port = cluster.replica(Drawn("other")).parts.invitations.port
     gateway, chat = cluster.gateway(direct), [{"role": "user", "content": "Hi"}]
+    assert gateway.parts.status()["replicas"][0]["relay"] == relay
     calls = {
         "/v1/completions": {
             "prompt": ["a", "b"],

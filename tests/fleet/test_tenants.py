@@ -1,6 +1,7 @@
 """Keys, tiers, usage, and what one tenant can learn of another."""
 
 import http.server
+import itertools
 import json
 import re
 import threading
@@ -74,9 +75,9 @@ def test_every_route_and_rpc_refuses_no_key_a_wrong_key_and_a_key_of_another_kin
         own = server.http.request(method, path, headers=bearer("admin" if other == "a" else "a"))
         assert own.status_code not in (401, 403), path
         assert {reply.headers["cache-control"] for reply in (*replies, own)} == {"no-store"}
-    for key in (None, "wrong"):
-        with pytest.raises(InvalidStatus, match="401"):
-            connect(f"ws{server.url[4:]}/v1/ws", additional_headers=bearer(key), proxy=None)
+    for key, path in (*itertools.product((None, "wrong"), ("/v1/ws", "/relay")), ("a", "/relay")):
+        with pytest.raises(InvalidStatus, match="403" if key == "a" else "401"):
+            connect(f"ws{server.url[4:]}{path}", additional_headers=bearer(key), proxy=None)
     services = [
         service for file in (pb, kserve_pb2, fleet_pb2) for service in file.DESCRIPTOR.services_by_name.values()
     ]
@@ -283,7 +284,7 @@ def test_with_mutual_tls_a_replica_answers_only_a_caller_with_a_certificate(clus
     )
     replica = cluster.replica(Drawn(), ssl_certfile=own, ssl_keyfile=own_key, ssl_ca_certs=client)
     gateway = cluster.gateway(replica, replica_ca_file=own, replica_certfile=client, replica_keyfile=client_key)
-    assert gateway.text(seed=1) == answer("p", 1, 16)
+    assert (gateway.text(seed=1), gateway.parts.status()["replicas"][0]["relay"]) == (answer("p", 1, 16), "websocket")
     for identity in ((None, None), stranger):
         settings = dict(zip(("replica_certfile", "replica_keyfile"), identity, strict=True))
         refused = cluster.gateway(replica, wait=False, replica_ca_file=own, **settings)

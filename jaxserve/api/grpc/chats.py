@@ -79,5 +79,5 @@ def delta_to_proto(delta: MessageDelta) -> pb.MessageDelta:
 
 
 def delta_from_proto(delta: pb.MessageDelta) -> MessageDelta:
-    calls = tuple(ToolCallDelta(call.index, call.id, call.name, call.arguments) for call in delta.tool_calls)
+    calls = tuple(ToolCallDelta(call.index, call.id, call.name, call.arguments) for call in delta.tool_calls[:])
     return MessageDelta(delta.reasoning, delta.content, calls)

@@ -1,6 +1,6 @@
 """Generation's requests and events as protobuf messages, and back, losing nothing in either direction."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -153,27 +153,31 @@ def add_logprobs(field: Any, positions: Iterable[TokenLogprobs | None]) -> None:
             )
 
 
-def events_from_proto(reply: pb.GenerateResponse, with_logprobs: bool, origin: Origin | None = None) -> Iterator[Event]:
-    prompt_logprobs = tuple(_logprobs(position) or None for position in reply.prompt_logprobs) or None
-    for output in reply.outputs:
-        stop = output.WhichOneof("stop_reason")
-        yield Event(
+def events_from_proto(reply: pb.GenerateResponse, with_logprobs: bool, origin: Origin | None = None) -> list[Event]:
+    scores = reply.prompt_logprobs  # to iterate over an empty field costs as much as all the rest
+    prompt_logprobs, events = tuple(_logprobs(position) or None for position in scores) if scores else None, []
+    for index in range(len(outputs := reply.outputs)):
+        output = outputs[index]
+        ended = output.finish_reason
+        stop = ended and output.WhichOneof("stop_reason")
+        event = Event(
             index=output.index,
             offset=output.offset,
-            token_ids=tuple(output.token_ids),
+            token_ids=tuple(output.token_ids[:]),
             text=output.text,
             logprobs=tuple(map(_logprobs, output.logprobs)) if with_logprobs else None,
-            finish_reason=_FINISH_NAMES.get(output.finish_reason, "stop"),  # a newer server's reason still ends it
+            finish_reason=_FINISH_NAMES.get(ended, "stop"),  # a newer server's reason still ends it
             stop_reason=getattr(output, stop) if stop else None,
-            prompt_logprobs=prompt_logprobs,
+            prompt_logprobs=None if index else prompt_logprobs,
             num_cached_tokens=reply.usage.cached_tokens,
             seed=reply.seed,
             fingerprint=reply.fingerprint,
             message=chats.delta_from_proto(output.message) if output.HasField("message") else None,
-            timing=_timing(output.timing) if output.HasField("timing") else None,
+            timing=_timing(output.timing) if ended and output.HasField("timing") else None,
             origin=origin,
         )
-        prompt_logprobs = None
+        events.append(event)
+    return events
 
 
 def _logprobs(position: pb.TokenLogprobs) -> TokenLogprobs:

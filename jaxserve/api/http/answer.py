@@ -13,6 +13,7 @@ from jaxserve.api.http.fields import Fields
 from jaxserve.protocol import Backend, Event, InvalidRequest, ModelInfo, Origin, Request, Unavailable, checks, limits
 
 INLINE_POSITIONS = 64  # log-probabilities at more positions than this are converted off the event loop
+BRIEF_CHARS = 1024
 
 Json = dict[str, Any]
 
@@ -98,7 +99,7 @@ class Answer:
         self._output_tokens = self._cached_tokens = 0
         self._started: set[int] = set()
         self._origin: Origin | None = None
-        self._plain = Origin(info.model)
+        self._plain, self._brief = Origin(info.model), False
 
     async def reply(self) -> Json:
         reply, choices = dict(self._head), []
@@ -116,12 +117,17 @@ class Answer:
         """A refusal comes before the first. Closing it cancels the requests."""
         return self._chunks(running_usage=self._delivery.usage_always, last_usage=self._delivery.usage_at_end)
 
+    def is_plain(self, chunk: Json) -> bool:
+        """Of the latest."""
+        return self._brief and not self._numbered
+
     async def _chunks(self, *, running_usage: bool, last_usage: bool) -> AsyncGenerator[Json, None]:
         unfinished, number = sum(request.sampling.n for request in self.requests), -1
         numbered = self._numbered and self.stream
         async with contextlib.aclosing(_merged(self._backend, self.requests)) as events:
             async for prompt, event in events:
                 unfinished -= event.finish_reason is not None
+                self._brief = bool(event.offset) and event.logprobs is None and len(event.text) < BRIEF_CHARS
                 if len(event.logprobs or ()) > INLINE_POSITIONS or self._has_long_scored_prompt(prompt, event):
                     chunk = await asyncio.to_thread(self._chunk, prompt, event)
                 else:

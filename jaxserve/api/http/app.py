@@ -49,7 +49,7 @@ def create_app(
 
 async def _generate(gate: Gate, prepare: Prepare, call: Call) -> Json | EventStream:
     answer = await prepare(gate, call.with_headers("idempotency-key", "last-event-id"), call.request_id, call.size)
-    return EventStream(answer.chunks()) if answer.stream else await answer.reply()
+    return EventStream(answer.chunks(), is_plain=answer.is_plain) if answer.stream else await answer.reply()
 
 
 def _probes(gate: Gate, registry: CollectorRegistry) -> list[BaseRoute]:

@@ -54,6 +54,7 @@ class EventStream:
     chunks: AsyncGenerator[Json, None]
     named: bool = False  # each event is named by its chunk's `type`, and no [DONE] follows
     on_error: Callable[[JaxserveError], Json] = error_body
+    is_plain: Callable[[Json], bool] = lambda _: False  # true of a chunk that is small, has no id and holds no float
 
 
 Handler = Callable[[Call], Awaitable[Json | EventStream | Response]]
@@ -180,7 +181,10 @@ async def _send_events(stream: EventStream, chunk: Json | None, send: Send) -> N
     end, count = "" if stream.named else "data: [DONE]\n\n", 0
     try:
         while chunk is not None:
-            await _write(await event(chunk), send)
+            if stream.is_plain(chunk) and (data := payload.encode_quickly(chunk)):
+                await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": True})
+            else:
+                await _write(await event(chunk), send)
             if (count := count + 1) % CHUNKS_PER_TURN == 0:
                 await asyncio.sleep(0)
             chunk = await anext(stream.chunks, None)

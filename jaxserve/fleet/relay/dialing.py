@@ -1,5 +1,6 @@
 """How a gateway reaches a replica, and one replica another."""
 
+import ssl
 from dataclasses import dataclass
 
 import grpc
@@ -16,6 +17,7 @@ class Dialer:
     api_key: str | None = None
     roots: bytes | None = None
     identity: tuple[bytes, bytes] | None = None
+    tls: ssl.SSLContext | None = None  # the same two, for a WebSocket
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:

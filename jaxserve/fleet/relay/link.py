@@ -1,6 +1,7 @@
 """The gateway's end: one stream to one replica, from its opening until it breaks or falls silent."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from collections import deque
@@ -11,13 +12,15 @@ import grpc
 
 from jaxserve.api import calls
 from jaxserve.api.grpc import status
-from jaxserve.api.grpc.wire import MAX_REQUEST_BYTES
+from jaxserve.api.http.payload import MAX_BODY_BYTES
 from jaxserve.fleet import fleet_pb2 as wire
+from jaxserve.fleet.relay import lane
 from jaxserve.fleet.relay.dialing import SERVICE, Dialer
 from jaxserve.fleet.relay.outbox import Outbox
 from jaxserve.protocol import DeadlineExceeded, InvalidRequest, JaxserveError, Unavailable
 
 PINGS_PER_TIMEOUT, LONGEST_PING_SECONDS = 10, 0.5
+MAX_ORDER_BYTES = MAX_BODY_BYTES - 2**16
 REPLY_BYTES = 64  # what each unread reply takes beside its content
 
 
@@ -73,6 +76,7 @@ class Link:
         self._silent_pings, self._pinged_at = 0, 0.0
         self._broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.round_trip = float("inf")  # the shortest so far
+        self.way: str | None = None
         self.unread = 0  # bytes that callers have yet to take
 
     @property
@@ -80,8 +84,8 @@ class Link:
         return not self._inboxes
 
     def order(self, method: str, request: Any, deadline: float | None = None, **fields: Any) -> Inbox:
-        if len(data := request.SerializeToString()) > MAX_REQUEST_BYTES - 2**16:
-            raise InvalidRequest(f"the request has {len(data)} bytes; the limit is {MAX_REQUEST_BYTES - 2**16}")
+        if len(data := request.SerializeToString()) > MAX_ORDER_BYTES:
+            raise InvalidRequest(f"the request has {len(data)} bytes; the limit is {MAX_ORDER_BYTES}")
         if self._broken.done():
             raise Unavailable("the replica has just been lost")
         if (call := calls.current()).traceparent:
@@ -102,23 +106,14 @@ class Link:
 
     async def run(self, dialer: Dialer, address: str, name: str, timeout: float) -> str:
         """Returns why it ended. The caller then calls `fail`."""
-        channel = dialer.channel(address, name)
-        relay = channel.stream_stream(
-            f"/{SERVICE.full_name}/Relay", wire.Orders.SerializeToString, wire.Reports.FromString
-        )
-        call = relay(metadata=dialer.metadata)
-        tasks = [
-            asyncio.create_task(work) for work in (self._read(call), self._outbox.send(call.write), self._ping(timeout))
-        ]
+        tasks = [asyncio.create_task(self._carry(dialer, address, name)), asyncio.create_task(self._ping(timeout))]
         try:
             return await asyncio.shield(self._broken)
         finally:
             self.cut("the gateway let it go")
             for task in tasks:
                 task.cancel()
-                task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())  # the reader has the cause
-            call.cancel()
-            await channel.close()
+            await asyncio.wait(tasks)
 
     def fail(self, error: Callable[[], JaxserveError]) -> None:
         inboxes, self._inboxes = self._inboxes, {}
@@ -126,22 +121,37 @@ class Link:
             inbox.on_end(False)
             inbox.put(error())
 
+    async def _carry(self, dialer: Dialer, address: str, name: str) -> None:
+        cause, service = "it closed the stream", f"/{SERVICE.full_name}"
+        async with contextlib.AsyncExitStack() as cleanup:
+            cleanup.callback(lambda: self.cut(cause))
+            channel = await cleanup.enter_async_context(dialer.channel(address, name))
+            invite = channel.unary_unary(f"{service}/Invite", response_deserializer=wire.Invitation.FromString)
+            relay = channel.stream_stream(f"{service}/Relay", wire.Orders.SerializeToString, wire.Reports.FromString)
+            try:
+                invitation = await invite(b"", metadata=dialer.metadata)
+                self._silent_pings = -2 * PINGS_PER_TIMEOUT  # a port that is filtered takes a while to fail
+                quick = await lane.take(invitation, address, name, dialer.tls)
+                call, self.way = (quick, "websocket") if quick else (relay(metadata=dialer.metadata), "grpc")
+                cleanup.callback(call.cancel)
+                sending = asyncio.create_task(self._outbox.send(call.write))
+                sending.add_done_callback(lambda ended: ended.cancelled() or ended.exception())  # reading fails too
+                cleanup.callback(sending.cancel)
+                self._pinged_at = 0.0
+                await self._read(call)
+            except grpc.aio.AioRpcError as error:
+                cause = f"{error.code().name}: {(error.details() or '')[:300]}"
+
     async def _read(self, call: Any) -> None:
-        cause = "it closed the stream"
-        try:
-            while (message := await call.read()) is not grpc.aio.EOF:
-                self._silent_pings = 0
-                for report in message.reports:
-                    if inbox := self._inboxes.get(report.id):
-                        self._deliver(report, inbox)
-                if message.HasField("status"):
-                    if self._pinged_at:
-                        self.round_trip, self._pinged_at = min(self.round_trip, time.monotonic() - self._pinged_at), 0.0
-                    self._on_status(message.status)
-        except grpc.aio.AioRpcError as error:
-            cause = f"{error.code().name}: {(error.details() or '')[:300]}"
-        finally:
-            self.cut(cause)
+        while (message := await call.read()) is not grpc.aio.EOF:
+            self._silent_pings = 0
+            for report in message.reports[:]:
+                if inbox := self._inboxes.get(report.id):
+                    self._deliver(report, inbox)
+            if message.HasField("status"):
+                if self._pinged_at:
+                    self.round_trip, self._pinged_at = min(self.round_trip, time.monotonic() - self._pinged_at), 0.0
+                self._on_status(message.status)
 
     def _deliver(self, report: wire.Report, inbox: Inbox) -> None:
         if report.last:

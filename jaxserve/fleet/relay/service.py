@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
+from starlette.datastructures import Headers
+from starlette.routing import BaseRoute, WebSocketRoute
+from starlette.types import Receive, Scope, Send
 
 from jaxserve.api import calls
 from jaxserve.api.gate import Gate
@@ -19,6 +22,7 @@ from jaxserve.api.grpc.service import INLINE_POSITIONS, InferenceService
 from jaxserve.api.grpc.wire import decode, parse, refuse_unknown
 from jaxserve.fleet import fleet_pb2 as wire
 from jaxserve.fleet.broadcast import Flights
+from jaxserve.fleet.relay import lane
 from jaxserve.fleet.relay.dialing import Dialer
 from jaxserve.fleet.relay.handover import Handovers
 from jaxserve.fleet.relay.outbox import Outbox
@@ -44,11 +48,34 @@ class _Described:
 
 
 class ReplicaService:
-    def __init__(self, gate: Gate, dialer: Dialer) -> None:
+    def __init__(self, gate: Gate, dialer: Dialer, invitations: lane.Invitations) -> None:
+        self._invitations = invitations
         self.gate, self.text, self.handovers = gate, InferenceService(gate), Handovers(gate, dialer)
         self.flights, self.streams = Flights(), set[_Stream]()
         self.described: dict[str, _Described] = {}
         self._describing = asyncio.Lock()
+
+    def routes(self) -> list[BaseRoute]:
+        return [WebSocketRoute(lane.PATH, self)]
+
+    def open(self) -> None:
+        """Gateways have been told all along how far the server is."""
+
+    async def close(self) -> None:
+        await self.handovers.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()  # the handshake
+        ticket = Headers(scope=scope).get("authorization", "").removeprefix("Bearer ")
+        with contextlib.suppress(OSError, RuntimeError, JaxserveError):  # the gateway left, or may no longer call
+            if proof := self._invitations.proofs.pop(ticket, None):
+                await send({"type": "websocket.accept"})
+                await send({"type": "websocket.send", "text": proof})
+                await self.Relay(lane.ReplicaEnd(receive, send))
+            await send({"type": "websocket.close"})
+
+    async def Invite(self, message: wire.InviteRequest, context: Any) -> wire.Invitation:
+        return self._invitations.make()
 
     async def Relay(self, context: Any) -> None:
         stream = _Stream(self, context)

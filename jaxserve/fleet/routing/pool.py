@@ -59,8 +59,9 @@ class Pool:
         """In the nearest region that has a free slot, or else the nearest with room in a queue."""
         if not wish.admitted:
             candidates = [each for each in candidates if each.has_room(wish.tenant, self._config)]
-        if not (candidates := [each for each in candidates if each.loaded] or candidates):
-            return None
+        if not any(each.loaded for each in candidates):
+            return min(candidates, key=self._cost_of_loading, default=None)
+        candidates = [each for each in candidates if each.loaded]
         if len({each.replica.place.region for each in candidates}) > 1:
             nearest = min(candidates, key=lambda each: (each.load >= each.info.max_num_seqs, *self._distance(each)))
             candidates = [each for each in candidates if each.replica.place.region == nearest.replica.place.region]
@@ -101,6 +102,11 @@ class Pool:
 
     def failure(self) -> None:
         """A gateway outlives its replicas."""
+
+    def _cost_of_loading(self, hosted: Hosted) -> tuple[object, ...]:
+        """Where it is being loaded already, or else where it displaces the least."""
+        others = hosted.replica.models.values()
+        return self._distance(hosted)[0], not hosted.load, sum(o.loaded for o in others), sum(o.load for o in others)
 
     def _distance(self, hosted: Hosted) -> tuple[bool, float]:
         own = hosted.replica.place.region == (self._config.region or "")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import logging
 import uuid
@@ -45,16 +46,15 @@ class Redis:
             parts = urlsplit(url)
             if not parts.hostname or not parts.path.strip("/").replace("", "0").isdecimal() or parts.fragment:
                 raise ValueError
-            options: Any = {"max_connections": MAX_CONNECTIONS, "timeout": None, "retry": Retry(NoBackoff(), 0)}
-            pool = redis.asyncio.BlockingConnectionPool.from_url(url, protocol=2, **options)
-            pool.make_connection()  # refuses an unknown option, and opens no socket
+            self._pool = redis.asyncio.ConnectionPool.from_url(url, protocol=2, retry=Retry(NoBackoff(), 0))
+            self._pool.connection_kwargs |= {"socket_timeout": None}  # each call has a limit of its own
+            self._idle: list[Any] = [self._pool.make_connection()]  # refuses an unknown option, and opens no socket
         except (ValueError, TypeError, redis.RedisError):  # its text could quote the password
             raise ConfigError(
                 "redis must be redis://[USER:PASSWORD@]HOST[:PORT][/DB] (rediss:// for TLS); "
                 "percent-encode any of / ? # @ [ ] in the password"
             ) from None
-        self._client: Any = redis.asyncio.Redis.from_pool(pool)
-        self._scripts: dict[str, Any] = {}
+        self._turns = asyncio.Semaphore(MAX_CONNECTIONS)
         self._later: set[asyncio.Task[Any]] = set()
         self._trouble, self._name = "", uuid.uuid4().hex
         self.up = True
@@ -62,11 +62,13 @@ class Redis:
 
     async def need(self, script: str, keys: Sequence[str], *args: Any, seconds: float = PATIENT_SECONDS) -> Any:
         """Runs a script, or raises `Unavailable`."""
-        if script not in self._scripts:
-            self._scripts[script] = self._client.register_script(CLOCK + script)
+        given = (len(keys), *(PREFIX + key for key in keys), *args)
         try:
             async with asyncio.timeout(seconds):
-                return await self._scripts[script]([PREFIX + key for key in keys], args)
+                try:
+                    return await self._command("EVALSHA", _sha(script), *given)
+                except self._errors.NoScriptError:
+                    return await self._command("EVAL", CLOCK + script, *given)
         except self._errors.ResponseError as error:
             full = isinstance(error, self._errors.OutOfMemoryError) or "maxmemory" in str(error)
             cause = "it is full" if full else f"it answered {str(error).split(', with args')[0][:100]!r}"
@@ -106,8 +108,8 @@ class Redis:
     async def warn_of_eviction(self) -> None:
         with contextlib.suppress(self._errors.RedisError, OSError):
             async with asyncio.timeout(PATIENT_SECONDS):
-                memory = await self._client.info("memory")
-            if memory.get("maxmemory") and memory.get("maxmemory_policy") != "noeviction":
+                memory = (await self._command("INFO", "memory")).split()
+            if b"maxmemory:0" not in memory and b"maxmemory_policy:noeviction" not in memory:
                 logger.warning("when it is full, this Redis drops stored streams; set its maxmemory-policy noeviction")
 
     async def close(self) -> None:
@@ -116,4 +118,29 @@ class Redis:
         await self.wish("redis.call('ZREM', KEYS[1], ARGV[1])", ["servers"], self._name)
         with contextlib.suppress(self._errors.RedisError, OSError):
             async with asyncio.timeout(QUICK_SECONDS):
-                await self._client.aclose()
+                await asyncio.gather(*(connection.disconnect() for connection in self._idle))
+
+    async def _command(self, *words: Any) -> Any:
+        """On a bare connection, which takes a third of the time that the package's client and pool do."""
+        async with self._turns:
+            connection = self._idle.pop() if self._idle else self._pool.make_connection()
+            try:
+                try:
+                    stale = connection.is_connected and await connection.can_read()
+                except self._errors.ConnectionError:  # Redis has closed it meanwhile
+                    stale = True
+                if stale:
+                    await connection.disconnect(nowait=True)
+                await connection.send_command(*words, check_health=False)
+                return await connection.read_response()
+            except BaseException as error:
+                if not isinstance(error, self._errors.ResponseError):  # or the next call would get this one's reply
+                    await connection.disconnect(nowait=True)
+                raise
+            finally:
+                self._idle.append(connection)
+
+
+@functools.cache
+def _sha(script: str) -> str:
+    return hashlib.sha1((CLOCK + script).encode(), usedforsecurity=False).hexdigest()

@@ -1,5 +1,6 @@
 """Tells who is calling, from the policy alone. No shared state is involved, so no outage can let anyone in."""
 
+from collections.abc import Container
 from functools import partial
 
 from jaxserve.api import access
@@ -12,14 +13,17 @@ from jaxserve.protocol import PermissionDenied, Unauthenticated
 class Keys:
     """`api_key` is the operator's: it has no tenant and no limits, and it is what a gateway shows a replica."""
 
-    def __init__(self, policies: Policies, api_key: str | None) -> None:
+    def __init__(self, policies: Policies, api_key: str | None, tickets: Container[str] = ()) -> None:
+        self._tickets = tickets
         self._policies, self._operator, self._tokens = policies, OneKey(api_key), Tokens(policies)
 
     async def authenticate(self, authorization: str | None, area: Area) -> Caller:
         policy = self._policies.current
+        if area == "replica" and (authorization or "").removeprefix("Bearer ") in self._tickets:
+            return self._operator_itself()
         if not policy.has_tenants and not (area == "admin" and policy.admin_keys):
             await self._operator.authenticate(authorization, area)
-            return Caller(check=self._still_open) if self._operator.absent else Caller()
+            return self._operator_itself()
         digest = access.digest(key := access.bearer(authorization))
         if digest in policy.admin_keys:
             if area != "admin":
@@ -38,6 +42,9 @@ class Keys:
         if area == "replica" and caller.tenant:
             raise PermissionDenied("this call is for gateways, and needs the server's own --api-key")
         return caller
+
+    def _operator_itself(self) -> Caller:
+        return Caller(check=self._still_open) if self._operator.absent else Caller()
 
     def _still_holds(self, tenant: str, digest: str) -> None:
         if self._policies.current.key_holders.get(digest) != tenant:

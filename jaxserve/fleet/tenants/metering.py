@@ -77,8 +77,8 @@ class _Metered(Wrapper):
             self._end(ticket, usage, "abandoned" if isinstance(error, asyncio.CancelledError) else None)
             raise
         usage.prompt_tokens, usage.model = sum(encoded.prompt_tokens), encoded.model or usage.model
-        if told := self._end(ticket, usage, "finished"):
-            await asyncio.shield(told)
+        if self._end(ticket, usage, "finished"):
+            await asyncio.sleep(0)
         return encoded
 
     def _stamp(self, request: AnyRequest) -> tuple[AnyRequest, Tier]:
@@ -110,9 +110,8 @@ class _Metered(Wrapper):
                 async for event in events:
                     usage.add(event)
                     begun, unfinished = True, unfinished - (event.finish_reason is not None)
-                    # Before the caller has the last event, or its next request could find this one's slot taken.
-                    if not unfinished and (told := self._end(ticket, usage, "finished", record is not None)):
-                        await asyncio.shield(told)
+                    if not unfinished and self._end(ticket, usage, "finished", record is not None):
+                        await asyncio.sleep(0)  # Redis is told before the caller, whose next request needs the slot
                     yield event
         except BaseException as error:
             left = isinstance(error, asyncio.CancelledError | GeneratorExit | TimeoutError)
