@@ -22,6 +22,7 @@ from jaxserve.scheduler.waiting import Waiting
 WINDOW_ALIGNMENT = 256  # kernels read whole key blocks, so pages before a window are kept back to such a boundary
 BACKGROUND_DIVISOR = 8  # by default background work gets this part of a step; and it leaves this part of the slots
 LEAST_SLOTS_TO_SPARE = 4  # with so many, the tenant that has the most leaves the last one to others
+COMPANY_TURNS = 2000  # for so long after tenants have met, backlogs are kept to short steps
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Step:
 
     repeats: int
     room: int  # for more prompt tokens
+    backlog_room: float = math.inf  # of those, for tenants that have a backlog
     admissions: list[Admission] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)
@@ -62,7 +64,8 @@ class Scheduler:
         self._waiting, self._spares = Waiting(max_tokens), max_sequences >= LEAST_SLOTS_TO_SPARE
         self._leaving: set[Sequence] = set()  # finished or preempted, with steps still in flight
         self._slots = list(reversed(range(first_slot, first_slot + max_sequences)))
-        self._arrivals = itertools.count()
+        self._arrivals, self._company_until = itertools.count(), 0
+        self._backlog_tokens = max(-(-max_tokens // BACKGROUND_DIVISOR), max_sequences)
 
     @property
     def idle(self) -> bool:
@@ -98,6 +101,10 @@ class Scheduler:
         self._turn += 1
         decodes = self._micro_batch()
         step, split = Step(self.possible_repeats(max_repeats), self._max_tokens), self._first_background()
+        if self._waiting.tenants > 1:
+            self._company_until = self._turn + COMPANY_TURNS
+        if self._turn < self._company_until:  # a newcomer waits for the steps in flight, however long they are
+            step.backlog_room = self._backlog_tokens
         background = self.running[split:]
         background_decodes = len(decodes.intersection(background))
         step.room -= len(decodes) - background_decodes
@@ -164,7 +171,7 @@ class Scheduler:
                 continue
             count = min(step.repeats, sequence.remaining) if sequence in decodes else 0
             if not sequence.decoding:
-                room = self._room_beside_others(sequence, step) if contended else step.room
+                room = self._room_beside_others(sequence, step) if contended else self._room_for(sequence, step)
                 count = min(room, sequence.length - sequence.computed)
             if self._pages_needed(sequence, count) and (starved or not self._make_room(sequence, count)):
                 starved, sequence.due = True, self._turn + self.stages  # or it would take a place in every turn
@@ -217,11 +224,15 @@ class Scheduler:
                 return False
         return True
 
+    def _room_for(self, sequence: Sequence, step: Step) -> int:
+        return int(min(step.room, step.backlog_room)) if sequence.share.has_backlog else step.room
+
     def _room_beside_others(self, sequence: Sequence, step: Step) -> int:
         """What is left for its prompt after the later prompts of tenants that have had less. It always advances."""
         (priority, arrival), used = sequence.rank, sequence.share.used
         later = (s for s in self.running if not s.decoding and s.rank[0] == priority and s.rank[1] > arrival)
-        return max(step.room - sum(s.length - s.computed for s in later if s.share.used < used), min(step.room, 1))
+        room = self._room_for(sequence, step)
+        return max(room - sum(s.length - s.computed for s in later if s.share.used < used), min(room, 1))
 
     def _victim(self) -> Sequence:
         """Of the lowest priority, the last of the tenant that runs the most for its weight. Never the first of all."""
@@ -252,9 +263,10 @@ class Scheduler:
     def _admit_ahead_of(self, priority: float, step: Step, used: float = -math.inf) -> None:
         """Those of higher priority, and those of this one whose tenants have used less."""
         while step.room and step.repeats == 1 and (first := self._waiting.first()):
-            if (first.rank[0], first.share.used) >= (priority, used) or not self._admit(sequence := first):
+            ahead = (first.rank[0], first.share.used) < (priority, used)
+            if not (ahead and (room := self._room_for(first, step)) and self._admit(first)):
                 break
-            self._add_chunk(step, sequence, min(step.room, sequence.length - sequence.computed))
+            self._add_chunk(step, first, min(room, first.length - first.computed))
 
     def _admit(self, sequence: Sequence) -> bool:
         """Starts a tenant's first waiting sequence if it fits, leaving the running ones a page each to grow into."""
@@ -322,6 +334,7 @@ class Scheduler:
             chunk = self._prefill_chunk(sequence, start, end)._replace(first_page=sent, pages=new_pages)
             chunk = chunk._replace(token_ids=[*chunk.token_ids, *draft], drafts=len(draft)) if draft else chunk
             step.room -= len(chunk.token_ids)
+            step.backlog_room = max(step.backlog_room - count * sequence.share.has_backlog, 0)
         sequence.computed, sequence.pages_sent = end, len(sequence.pages)
         sequence.decoding = chunk.samples and not draft
         sequence.tokens_in_flight += step.repeats * chunk.samples

@@ -21,6 +21,10 @@ class Share:
     queue: list[tuple[tuple[int, int], Sequence]] = field(default_factory=list)  # a heap
     abandoned: int = 0  # finished sequences still in it
 
+    @property
+    def has_backlog(self) -> bool:
+        return self.members - self.running > 1
+
     def first(self) -> Sequence:
         while self.queue[0][1].finished:
             heapq.heappop(self.queue)

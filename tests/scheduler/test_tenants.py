@@ -46,6 +46,20 @@ def test_a_quiet_tenant_is_not_kept_waiting_by_a_flood(length, pages, steps):
         assert quiet.output
 
 
+def test_a_backlog_gets_short_steps_only_once_another_tenant_has_been_seen():
+    bench, draw = Bench(4000, sequences=8, tokens=256), random.Random(0)
+    for _ in range(100):
+        bench.add(prompt(draw, 100), 3, tenant="flood")
+
+    def longest():
+        return max(sum(len(chunk.token_ids) for chunk in bench.step().chunks) for _ in range(10))
+
+    assert longest() == 256
+    bench.add([5], 1, tenant="quiet")
+    assert 32 <= longest() <= 32 + 8
+    assert 32 <= longest() <= 32 + 8
+
+
 def test_tenants_that_come_together_get_slots_by_preemption_and_the_same_tokens():
     bench, draw = Bench(2000, sequences=8, tokens=64), random.Random(0)
     first = [bench.add(prompt(draw, 4), 60, tenant="a") for _ in range(20)]
