@@ -93,4 +93,4 @@ def build(args: Mapping[str, Any]) -> Any:
             "look_back_period_s": 15,
         },
     )
-    return deployment(serve.ingress(_application)(Engine)).bind(values, load)
+    return deployment(serve.ingress(lambda: _application)(Engine)).bind(values, load)

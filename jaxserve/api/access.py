@@ -9,10 +9,10 @@ from typing import Literal, Protocol
 from jaxserve.api import network
 from jaxserve.protocol import PermissionDenied, Unauthenticated
 
-Area = Literal["api", "admin", "replica"]  # the last is what gateways call
+Area = Literal["api", "admin", "replica", "lane"]  # the last two are what gateways call
 
 _AREAS: dict[str, Area] = {"admin": "admin", "jaxserve.v1.Admin": "admin"}
-_AREAS |= {"relay": "replica", "jaxserve.v1.Replica": "replica"}
+_AREAS |= {"relay": "lane", "jaxserve.v1.Replica": "replica"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,6 +55,7 @@ class _Counting:
 async def dry_run(job: Job, workers: BackendWorkers, max_error_rate: float) -> BatchStatus:
     """`completion_tokens` is the most that the job can produce."""
     await job.look()
+    await job.refuse_changes()
     await workers.start()
     status = BatchStatus(state="checked", rows=job.survey.rows)
     workers.backend = _Counting(workers.backend, workers, status)  # type: ignore[assignment]

@@ -2,27 +2,30 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import reprlib
 import time
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
+from typing import Any, TypeVar
 
 from jaxserve.batch import lease, meter, output
 from jaxserve.batch.errors import JobBusy, JobChanged, JobStopped
 from jaxserve.batch.journal import Journal, first_use
 from jaxserve.batch.progress import BatchStatus, Progress
+from jaxserve.batch.pump import FIRST_WAIT, LONGEST_WAIT
 from jaxserve.batch.reading.files import InputFile
 from jaxserve.batch.reading.source import Block, Source
 from jaxserve.batch.rows import Columns, Result
 from jaxserve.batch.settings import InputSettings, RowSettings, RunSettings, chosen
-from jaxserve.batch.storage import Place, aside, stepped
+from jaxserve.batch.storage import Place, StorageOut, aside, stepped
 from jaxserve.batch.survey import Survey
 from jaxserve.batch.workers import Workers
 from jaxserve.protocol import ConfigError, JaxserveError, ModelInfo
 
 HEAD_START = 1.0  # seconds in which the survey can refuse a job before its engine starts to load
 _OF_ENGINE = ("fingerprint", "model", "dtype", "kernels", "device", "mesh", "determinism", "max_model_len", "page_size")
+T = TypeVar("T")
 
 logger = logging.getLogger("jaxserve")
 
@@ -69,16 +72,17 @@ class Job:
         await aside(self._check_destination, destination)
         try:
             async with lease.hold(self.progress.runs):
-                info = await self._look_and_start(workers)
+                info = await self._look_and_start(workers, max_outage)
                 if self.survey.first_model not in ("", info.model):
                     logger.warning(
                         "The lines name the model %r; they run on %s", self.survey.first_model[:200], info.model
                     )
                 held = await workers.check(bool(self.survey.openai))
                 await aside(self.adopt, info)
+                finish = functools.partial(self._finish, workers, held, destination, max_outage)
                 with contextlib.suppress(_Damaged):
-                    return await self._finish(workers, held, destination, max_outage)
-                return await self._finish(workers, held, destination, max_outage)
+                    return await _through_outages(finish, max_outage)
+                return await _through_outages(finish, max_outage)
         finally:
             if not self.progress.job:  # a refused job leaves nothing behind
                 self.progress.remove_empty_folders()
@@ -157,22 +161,26 @@ class Job:
         if next(expected, None):
             raise JobChanged("the input became shorter while the job ran")
 
+    async def refuse_changes(self) -> None:
+        await aside(self.progress.load)
+        if (changes := self._changes()) and not self._run.overwrite:
+            advice = "give each shard its own output" if changes[0].startswith("shard ") else "undo that to resume"
+            raise JobChanged(
+                f"this output belongs to another job: {'; '.join(changes[:10])}. "
+                f"{advice.capitalize()}, or give --overwrite to start over"
+            )
+
     def _check_destination(self, destination: Place) -> None:
         if not self.progress.load() and destination.size() and not self._run.overwrite:
             raise JobChanged(
                 f"{destination} exists, and {self.progress.folder.name} does not; give --overwrite to replace it"
             )
 
-    async def _look_and_start(self, workers: Workers) -> ModelInfo:
+    async def _look_and_start(self, workers: Workers, max_outage: float) -> ModelInfo:
         async def look() -> None:
+            self.survey = Survey(self.source, self.columns, with_types=self._parquet)
             await self.look()
-            await aside(self.progress.load)
-            if (changes := self._changes()) and not self._run.overwrite:
-                advice = "give each shard its own output" if changes[0].startswith("shard ") else "undo that to resume"
-                raise JobChanged(
-                    f"this output belongs to another job: {'; '.join(changes[:10])}. "
-                    f"{advice.capitalize()}, or give --overwrite to start over"
-                )
+            await self.refuse_changes()
             looked.set()
 
         async def start() -> ModelInfo:
@@ -183,7 +191,7 @@ class Job:
         looked = asyncio.Event()
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(look())
+                group.create_task(_through_outages(look, max_outage))
                 started = group.create_task(start())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
@@ -270,3 +278,21 @@ def _file_changes(then: list[dict[str, Any]], now: list[dict[str, Any]]) -> Iter
             yield f"the content of the input {name} has changed"
     if before == after and list(before) != list(after):
         yield "the input files come in another order"
+
+
+async def _through_outages(work: Callable[[], Awaitable[T]], max_outage: float) -> T:
+    """Starts it again after the storage has failed. An attempt that lasted a while ends the outage before it."""
+    since, wait = None, FIRST_WAIT
+    while True:
+        began = time.monotonic()
+        try:
+            return await work()
+        except StorageOut as error:
+            if since is None or time.monotonic() - began > 2 * max_outage:
+                since, wait = time.monotonic(), FIRST_WAIT
+            if time.monotonic() - since >= max_outage:
+                raise
+            if wait == FIRST_WAIT:
+                logger.warning("%s; trying again", error)
+        await asyncio.sleep(wait)
+        wait = min(2 * wait, LONGEST_WAIT)

@@ -3,6 +3,7 @@
 A kind is None, a name, `[kind]`, `{key: kind}`, or the Arrow type of a column that came from Parquet.
 """
 
+import math
 from typing import Any
 
 from jaxserve.batch.reading.records import is_decoded
@@ -37,12 +38,14 @@ def unified(name: str, kind: Any, other: Any) -> Any:
 
     if kind is None or kind == other or pa.types.is_null(kind):
         return other
+    families = (pa.types.is_signed_integer, pa.types.is_floating, lambda each: each in (pa.string(), pa.large_string()))
+    widens = any(family(kind) and family(other) for family in families)  # any other cast could change a value, or fail
     try:
         schemas = [pa.schema([(name, each)]) for each in (kind, other)]
-        joined = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        joined = pa.unify_schemas(schemas, promote_options="permissive" if widens else "default").field(0).type
     except pa.ArrowException:
         joined = None
-    if joined is None or (pa.types.is_floating(joined) and any(map(pa.types.is_integer, (kind, other)))):
+    if joined is None:
         raise ConfigError(f"the column {name!r} is {other} here, and {kind} in an earlier file; give it one type")
     return joined
 
@@ -66,5 +69,5 @@ def _scalar(value: Any) -> str:
     if isinstance(value, str):
         return "text" if is_decoded(value) else JSON
     if isinstance(value, bool | float):
-        return type(value).__name__
+        return type(value).__name__ if math.isfinite(value) else JSON
     return "int" if abs(value) <= 2**53 else "long" if -(2**63) <= value < 2**63 else JSON

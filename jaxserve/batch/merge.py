@@ -36,7 +36,8 @@ def merge(
     kind = output.format_of(destination.name)
     if other := next((shard for shard in shards if output.format_of(shard.place.name) != kind), None):
         raise ConfigError(f"{other.name} and {destination.name} differ in format; merging does not convert")
-    folder = Place(destination.fs, destination.path.rpartition("/")[0] or "/")
+    parent, _, name = destination.path.rpartition("/")
+    (folder := Place(destination.fs, f"{parent}/.{name}.merging")).remove_folder()  # what a killed merge has left
     with destination.creating(folder) as file, contextlib.ExitStack() as stack:
         opened = [stack.enter_context(shard.binary()) for shard in shards]
         if kind == "parquet":
@@ -45,6 +46,7 @@ def merge(
             with output.compressing(file, destination.name) as stream:
                 for turn in itertools.zip_longest(*opened, fillvalue=b""):
                     stream.write(b"".join(turn))
+    folder.remove_folder()
     counts = sum((Counts(s.done, s.errors, s.prompt_tokens, s.completion_tokens) for s in statuses), Counts())
     return BatchStatus(**vars(counts), state="finished", rows=counts.done, fingerprints=list(engines.values()))
 

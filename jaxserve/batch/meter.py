@@ -20,10 +20,12 @@ async def show(journal: Journal, rows: int) -> None:
     """Until it is cancelled."""
     began, to_do = time.monotonic(), sum(journal.to_do)
 
-    def line() -> str:
+    def line(*, brief: bool = False) -> str:
         fresh, seconds = journal.fresh, time.monotonic() - began
         left = tqdm.format_interval((to_do - fresh.done) * seconds / fresh.done) if fresh.done else "?"
-        counts = journal.counts
+        counts, tokens = journal.counts, (fresh.prompt_tokens + fresh.completion_tokens) / max(seconds, 1e-9)
+        if brief:  # for 80 columns
+            return f"{left} left, {tokens:,.0f} tokens/s, {counts.done:,} rows, {counted(counts.errors, 'error')}"
         return f"{counts.done:,}/{rows:,} rows, {counted(counts.errors, 'error')}, {speed(fresh, seconds)}, {left} left"
 
     if not sys.stderr or not sys.stderr.isatty():
@@ -34,7 +36,7 @@ async def show(journal: Journal, rows: int) -> None:
         while True:
             await asyncio.sleep(BAR_SECONDS)
             bar.n = journal.counts.done
-            bar.set_description_str(line())
+            bar.set_description_str(line(brief=True))
 
 
 def counted(number: int, noun: str) -> str:

@@ -74,19 +74,26 @@ class Pump:
         self._lanes, self._recovering = Lanes(WINDOW_PER_SEQUENCE * info.max_num_seqs), asyncio.Lock()
         self._down: JaxserveError | None = None  # the last failure, until a probe has succeeded
         self._failing_since: float | None = None
-        self._blamed = 0
+        self._blamed: set[int] = set()  # rows, since the last success
+        self._proven = bool(self.strikes)  # a row has succeeded, or an earlier run has narrowed the fault down
 
     @property
     def width(self) -> int:
         return self._lanes.width
 
     async def run_all(self, task: Task, blocks: AsyncIterator[list[Row]], done: Callable[[Result], None]) -> None:
-        """The next block starts while the last rows of this one run."""
+        """The next block starts while the last rows of this one run.
+
+        A blamed row's result is held back until another row succeeds: an engine can answer the probe and nothing else.
+        """
+        held: list[Result] = []
         in_hand = asyncio.Semaphore(max(self.width // task.rows_at_once, 4))
 
         async def one(rows: Sequence[Row]) -> None:
-            for result in await self.run(task, rows):
-                done(result)
+            results = await self.run(task, rows)
+            results, held[:] = [*held, *results], []
+            for result in results:
+                (held.append if result.index in self._blamed else done)(result)
             in_hand.release()
 
         try:
@@ -96,7 +103,14 @@ class Pump:
                         await in_hand.acquire()
                         group.create_task(one(rows[start : start + task.rows_at_once]))
         except ExceptionGroup as errors:
+            if len(self._blamed) >= MAX_BLAMED_IN_A_ROW:  # the strikes were the engine's
+                self.strikes.clear()
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        if len(held) > 1 and not self._proven:
+            self.strikes |= dict.fromkeys((result.index for result in held), (1, 0))
+            raise JobStopped(f"the engine failed on each of {len(held)} rows and ran none, so the fault may be its own")
+        for result in held:
+            done(result)
 
     async def run(self, task: Task, rows: Sequence[Row]) -> list[Result]:
         """A result for each, or `JobStopped`."""
@@ -157,13 +171,13 @@ class Pump:
                     alone = 0
                 self.strikes |= dict.fromkeys((row.index for row in rows), (strikes + 1, alone))
                 return None
-            self._failing_since, self._blamed = None, 0
+            self._failing_since, self._blamed, self._proven = None, set(), True
             return results
 
     def _blame(self, task: Task, row: Row) -> Result:
-        if (blamed := self._blamed + 1) >= MAX_BLAMED_IN_A_ROW:
+        self._blamed.add(row.index)
+        if (blamed := len(self._blamed)) >= MAX_BLAMED_IN_A_ROW:
             raise JobStopped(f"the engine failed on each of {blamed} rows in turn, so the fault is its own")
-        self._blamed = blamed
         logger.warning("%s brought the engine down %d times when it ran alone", row.where, DEATHS_ALONE)
         return task.failed(
             row, InvalidRequest(f"the row brought the engine down {DEATHS_ALONE} times when it ran alone")

@@ -19,6 +19,10 @@ T = TypeVar("T")
 _MISTAKES = (errno.ENOTDIR, errno.EEXIST, errno.EROFS, errno.ENAMETOOLONG, errno.EISDIR, errno.EINVAL)
 
 
+class StorageOut(JobStopped):
+    """It may pass."""
+
+
 class StorageFull(JobStopped):
     """Waiting is unlikely to help."""
 
@@ -118,7 +122,7 @@ class Place:
             if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise StorageFull(f"{message}; make room") from None
             mistake = isinstance(error, PermissionError | FileNotFoundError | NotImplementedError)
-            raise (ConfigError if mistake or number in _MISTAKES else JobStopped)(message) from error
+            raise (ConfigError if mistake or number in _MISTAKES else StorageOut)(message) from error
 
     def _make_parent(self) -> None:
         if self.local or not self.fs.async_impl:  # an object store has no folders, and this would make a bucket

@@ -59,10 +59,17 @@ def _from_arrow(records: Sequence[Record], columns: Columns, types: Mapping[str,
         keys = columns.split(tuple(batches[0].schema.names)).passing
         for name, kind in types.items():
             if name in keys:
-                chunks[name].append(batches[0].column(keys[name]).take(rows).cast(kind))
+                chunks[name].append(_taken(batches[0].column(keys[name]), rows).cast(kind))
             else:
                 chunks[name].append(pa.nulls(len(rows), kind))
     return {name: pa.chunked_array(chunks[name], kind) for name, kind in types.items()}
+
+
+def _taken(column: pa.Array, rows: Sequence[int]) -> pa.Array:
+    try:
+        return column.take(rows)
+    except pa.ArrowNotImplementedError:  # as for string_view
+        return pa.concat_arrays([column.slice(row, 1) for row in rows])
 
 
 @contextlib.contextmanager

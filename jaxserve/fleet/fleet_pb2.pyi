@@ -20,14 +20,16 @@ class InviteRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Invitation(_message.Message):
-    __slots__ = ("port", "ticket", "proof")
+    __slots__ = ("port", "ticket", "proof", "answer")
     PORT_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
     port: int
     ticket: str
     proof: str
-    def __init__(self, port: _Optional[int] = ..., ticket: _Optional[str] = ..., proof: _Optional[str] = ...) -> None: ...
+    answer: str
+    def __init__(self, port: _Optional[int] = ..., ticket: _Optional[str] = ..., proof: _Optional[str] = ..., answer: _Optional[str] = ...) -> None: ...
 
 class Orders(_message.Message):
     __slots__ = ("orders", "ping")

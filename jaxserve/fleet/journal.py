@@ -9,18 +9,20 @@ import contextlib
 import json
 import secrets
 import uuid
+from array import array
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from jaxserve.api.http.errors import Refusal
 from jaxserve.fleet import stored
 from jaxserve.fleet.broadcast import Broadcast, deadline_of
-from jaxserve.fleet.state.logs import Logs, Name, Page, Then
+from jaxserve.fleet.state.logs import Logs, Name, Page
 from jaxserve.fleet.state.redis import BEAT_SECONDS
-from jaxserve.fleet.tenants.usage import Usage, UsageLog
+from jaxserve.fleet.tenants.usage import Outcome, Usage, UsageLog
 from jaxserve.protocol import (
     DeadlineExceeded,
     Event,
+    GenerationFailed,
     InvalidRequest,
     JaxserveError,
     MessageDelta,
@@ -30,7 +32,7 @@ from jaxserve.protocol import (
 )
 
 POLL_SECONDS = 0.025  # for a log that another server writes
-FIELDS = ("digest", "seed", "drawn", "resumed", "abandoned")
+FIELDS = ("digest", "seed", "drawn", "resumed", "usage", "outcome", "error")
 
 Run = Callable[[Request, bool], AsyncGenerator[Event, None]]  # the flag says that it was admitted before
 
@@ -40,10 +42,10 @@ class Journal:
         self.logs, self.grace, self.usage = logs, grace, usage
         self._writers: set[asyncio.Task[None]] = set()
 
-    async def follow(self, request: Request, usage: Usage, run: Run) -> AsyncGenerator[Event, None]:
-        """The events after the request's `output_token_ids`."""
+    async def follow(self, request: Request, text: str | None, usage: Usage, run: Run) -> AsyncGenerator[Event, None]:
+        """The events after the request's `output_token_ids`. `text` is what its prompt was made from, if anything."""
         have = request.output_token_ids or ((),) * request.sampling.n
-        async with contextlib.aclosing(self._from_start(request, usage, run)) as events:
+        async with contextlib.aclosing(self._from_start(request, text, usage, run)) as events:
             async for event in events:
                 own = have[event.index]
                 if event.offset >= len(own) and (event.token_ids or event.offset > len(own) or not own):
@@ -56,20 +58,27 @@ class Journal:
     async def beat(self) -> None:
         """Records the usage of requests whose server died or failed them, and for which no caller came back."""
         with contextlib.suppress(Unavailable):
-            for record in await self.logs.reap(self.grace):
-                self.usage.write(Usage(**json.loads(record)), "abandoned")
+            for outcome, record in await self.logs.reap(self.grace):
+                self.usage.write(Usage(**json.loads(record)), outcome.decode())  # type: ignore[arg-type]
 
     async def close(self) -> None:
         for task in self._writers:
             task.cancel()
         await asyncio.gather(*self._writers, return_exceptions=True)
 
-    async def _from_start(self, request: Request, usage: Usage, run: Run) -> AsyncGenerator[Event, None]:
+    async def _from_start(
+        self, request: Request, text: str | None, usage: Usage, run: Run
+    ) -> AsyncGenerator[Event, None]:
         name, deadline = Name(request.tenant, request.idempotency_key), deadline_of(request.timeout)
-        digest, seed, me = stored.digest(request, usage.model).encode(), request.sampling.seed, uuid.uuid4().hex
+        asked = request if text is None else request.amended(prompt_token_ids=())
+        digest, seed, me = (
+            stored.digest(asked, usage.model, text or "").encode(),
+            request.sampling.seed,
+            uuid.uuid4().hex,
+        )
         fields = {"digest": digest, "seed": b"%d" % (secrets.randbits(53) if seed is None else seed)}
         fields |= {"drawn": b"%d" % (seed is None), "resumed": json.dumps(request.output_token_ids).encode()}
-        fields["abandoned"] = usage.to_json()
+        fields |= {"usage": usage.to_json(), "prompt": array("i", request.prompt_token_ids).tobytes()}
         seen: list[Event] = []
         new = not request.rejoins and await self.logs.create(name, me, fields)
         page: Page | None = Page(fields, [], "yours") if new else await self.logs.read(name, FIELDS, 0)
@@ -77,9 +86,11 @@ class Journal:
             _check(request, page, digest, seen)
             assert page
             told, writer = len(seen), None
-            seen += await stored.decode(page.entries, request)
+            seen += await stored.decode(page.entries, request, seen[-1].origin if seen else None)
             if page.state == "yours":
-                writer = _Writer(self, name, me, request, page.fields, seen, new)
+                if seen and (begun := await self.logs.read(name, ["prompt"])):  # as it was tokenized then
+                    request = request.amended(prompt_token_ids=tuple(array("i", begun.fields["prompt"])))
+                writer = _Writer(self, name, me, request, page.fields, seen)
                 self._writers.add(task := asyncio.create_task(writer.run(run)))
                 task.add_done_callback(self._writers.discard)
             for event in seen[told:]:
@@ -91,13 +102,15 @@ class Journal:
                         yield event
             if sum(event.finish_reason is not None for event in seen) == request.sampling.n:
                 return
+            if "error" in page.fields:
+                raise GenerationFailed(page.fields["error"].decode())
             if page.state == "finished":
                 message = f"nobody read this key's request for {self.grace:g} s, so it was stopped; use a new key"
                 raise Refusal(message, status=410, code="stream_expired")
             if deadline is not None and asyncio.get_running_loop().time() > deadline:
                 raise DeadlineExceeded("the request did not finish within its timeout")
             await asyncio.sleep(POLL_SECONDS * (page.state == "busy"))
-            page, new = await self.logs.read(name, FIELDS, len(seen), taker=me), False
+            page = await self.logs.read(name, FIELDS, len(seen), taker=me)
 
 
 class _Writer:
@@ -111,10 +124,9 @@ class _Writer:
         request: Request,
         fields: dict[str, bytes],
         seen: list[Event],
-        new: bool,
     ) -> None:
-        self._journal, self._name, self._me, self._new = journal, name, me, new
-        self._usage, self._last = Usage(**json.loads(fields["abandoned"])), seen[-1] if seen else None
+        self._journal, self._name, self._me, self._new = journal, name, me, "outcome" not in fields
+        self._usage, self._last = Usage(**json.loads(fields["usage"])), seen[-1] if seen else None
         outputs = json.loads(fields["resumed"]) or [[] for _ in range(request.sampling.n)]
         for event in seen:
             outputs[event.index] += event.token_ids
@@ -127,26 +139,30 @@ class _Writer:
         )
         if self._last:
             prompt = (origin and origin.prompt_token_ids) or request.prompt_token_ids
-            self._request = self._request.amended(prompt_token_ids=prompt, begun_on=self._last.fingerprint)
+            begun_on = self._usage.model, self._last.fingerprint
+            self._request = self._request.amended(prompt_token_ids=prompt, begun_on=begun_on)
         self._pending: list[Event] = []
+        self._origin = origin or None  # of the last event that was stored
         self._woken, self.broadcast = asyncio.Event(), Broadcast()
 
     async def run(self, run: Run) -> None:
         pump = asyncio.create_task(self._pump(run(self._request, not self._new)))
         pump.add_done_callback(lambda _: self._woken.set())
         try:
-            while await self._flush(pump):
+            going = True
+            while going:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(BEAT_SECONDS):
                         await self._woken.wait()
+                going = await self._flush(pump)
             self.broadcast.end()
         except BaseException as error:
             pump.cancel()
             with contextlib.suppress(JaxserveError):
-                if (
-                    self._new and not self.broadcast.events and isinstance(error, Exception)
-                ):  # a refusal leaves no trace
+                if self._new and isinstance(error, Exception):  # a refusal leaves no trace
                     await self._journal.logs.delete(self._name, self._me)
+                elif isinstance(error, GenerationFailed):  # it would fail again
+                    await self._write([], "failed", error=str(error).encode(errors="replace"))
                 else:
                     await self._journal.logs.write(self._name, self._me, (), {}, "release")
             closed = Unavailable("the server closed before this request finished; send it again to resume")
@@ -177,25 +193,34 @@ class _Writer:
         for event in events:
             self._usage.add(event)
             self._unfinished -= {event.index} if event.finish_reason else set()
-        written = await self._write(await stored.encode(events), "keep" if self._unfinished else "finish")
-        if written is None:
-            return False
-        self.broadcast.add(events)
-        if not self._unfinished:
-            self._journal.usage.write(self._usage, "finished")
-            return False
-        if ended:
+        self._new = self._new and not events
+        if events or not ended:
+            entries = await stored.encode(events, self._origin)
+            unwanted = await self._write(entries, None if self._unfinished else "finished")
+            if unwanted is None:
+                return False
+            self._origin = events[-1].origin if events else self._origin
+            self.broadcast.add(events)
+            if self._unfinished and unwanted >= self._journal.grace:
+                await self._write([], "abandoned")
+                return False
+        if ended and self._unfinished:
             raise pump.exception() or Unavailable("the reply ended before every sample had finished")
-        if written >= self._journal.grace:
-            if await self._write([], "finish") is not None:
-                self._journal.usage.write(self._usage, "abandoned")
-            return False
-        return True
+        return bool(self._unfinished)
 
-    async def _write(self, entries: list[bytes], then: Then) -> float | None:
-        """The seconds for which nobody has read it."""
-        fields, wanted = {"abandoned": self._usage.to_json()}, self.broadcast.readers > 0
-        written = await self._journal.logs.write(self._name, self._me, entries, fields, then, wanted=wanted)
+    async def _write(self, entries: list[bytes], outcome: Outcome | None, **more: bytes) -> float | None:
+        """An outcome ends it. Returns the seconds for which nobody has read it, or None if it is another's now."""
+        logs, wanted = self._journal.logs, self.broadcast.readers > 0
+        fields = {"usage": self._usage.to_json(), "outcome": (outcome or "abandoned").encode(), **more}
+        written = await logs.write(
+            self._name, self._me, entries, fields, "finish" if outcome else "keep", wanted=wanted
+        )
+        if written and outcome:
+            owed = True  # in doubt, a record twice is better than none: its id tells
+            with contextlib.suppress(Unavailable):
+                owed = await logs.claim(self._name)
+            if owed:
+                self._journal.usage.write(self._usage, outcome)
         return written and written.unwanted
 
 

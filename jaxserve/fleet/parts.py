@@ -51,12 +51,15 @@ class Parts:
     def server(self, *, services: Any = (), rpcs: Any = (), **ports: Any) -> Server:
         """`ports` are `Server`'s keywords."""
         store = SharedStore(RedisLogs(self.redis, "responses", QUOTA_BYTES, 0)) if self.redis else None
+        if not store and self.policies.current.has_tenants:  # so that each has a quota of its own
+            store = SharedStore(logs := MemoryLogs(QUOTA_BYTES, 0))
+            self.every_beat(lambda: logs.reap(0))
         server = Server(
             **ports,
             services=[*services, lambda _: self],
             rpcs=[*rpcs, lambda _: (admin.SERVICE, self.admin)],
             layers=[self.meter.layer],
-            access=Keys(self.policies, ports.get("api_key"), self.invitations.proofs),
+            access=Keys(self.policies, ports.get("api_key"), self.invitations.open),
             store=store,
         )
         self.invitations.port = int(server.http_url.rpartition(":")[2])
@@ -72,7 +75,7 @@ class Parts:
     def start(self, work: Callable[[], Any]) -> None:
         self._tasks.append(asyncio.create_task(work()))
 
-    def every_beat(self, work: Callable[[], Awaitable[None]]) -> None:
+    def every_beat(self, work: Callable[[], Awaitable[object]]) -> None:
         async def repeat() -> None:
             while True:
                 try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.grpc import messages, rpcs
-from jaxserve.protocol import Event, Request
+from jaxserve.protocol import Event, Origin, Request
 
 BYTES_PER_POSITION = 512  # of log-probabilities, roughly
 
@@ -21,25 +21,27 @@ def digest(request: Request, *more: str) -> str:
     ).hexdigest()
 
 
-async def encode(events: Sequence[Event]) -> list[bytes]:
+async def encode(events: Sequence[Event], earlier: Origin | None = None) -> list[bytes]:
+    """An origin, which can hold a whole prompt, is written only where it changes."""
+    origins = [earlier, *(event.origin for event in events)]
     positions = sum(len(event.logprobs or ()) + len(event.prompt_logprobs or ()) for event in events)
-    return await rpcs.convert(BYTES_PER_POSITION * positions, lambda: [_encode(event) for event in events])
+    return await rpcs.convert(BYTES_PER_POSITION * positions, lambda: list(map(_encode, events, origins)))
 
 
-async def decode(entries: Sequence[bytes], request: Request) -> list[Event]:
+async def decode(entries: Sequence[bytes], request: Request, earlier: Origin | None = None) -> list[Event]:
     def convert() -> list[Event]:
-        events, origin = list[Event](), None
+        events, origin = list[Event](), earlier
         for entry in entries:
             reply = pb.GenerateResponse.FromString(entry)
-            origin = origin if (own := messages.origin_from_proto(reply)) == origin else own
+            origin = messages.origin_from_proto(reply, origin)
             events += messages.events_from_proto(reply, request.sampling.logprobs is not None, origin)
         return events
 
     return await rpcs.convert(sum(map(len, entries)), convert)
 
 
-def _encode(event: Event) -> bytes:
+def _encode(event: Event, earlier: Origin | None) -> bytes:
     reply = messages.event_to_proto(event)
-    if event.origin:
+    if event.origin and event.origin != earlier:
         messages.add_origin(reply, event.origin)
     return reply.SerializeToString()

@@ -26,7 +26,7 @@ class Request(checks.Checked):
     turn: Turn | None = None  # set if the output is an assistant's turn
     idempotency_key: str = ""  # a server runs a tenant's requests with one key once
     rejoins: bool = False  # it is refused unless the server has that key already
-    begun_on: str = ""  # the fingerprint that made `output_token_ids`, if it is known
+    begun_on: tuple[str, str] | None = None  # the model and the fingerprint that made `output_token_ids`, if known
     tenant: str = ""  # a server sets these two from the caller's credentials
     weight: float = 1.0
 

@@ -11,10 +11,11 @@ import pytest
 
 from jaxserve import Client, batch_status, jobs, run_batch
 from jaxserve.batch import pump
-from jaxserve.batch.errors import JobStopped
+from jaxserve.batch.errors import JobChanged, JobStopped
 from jaxserve.protocol import Overloaded, Unauthenticated, Unavailable
 from jaxserve.protocol.limits import BACKGROUND
 from tests.api.serving import serving
+from tests.batch.buckets import Bucket, Upload
 from tests.batch.jobs import Seeded, expected, load, numbered, read, run, write
 from tests.scripted import wait_until
 
@@ -132,7 +133,7 @@ def test_an_engine_that_no_row_survives_stops_the_job(monkeypatch):
     write("in.jsonl", numbered(30))
     with pytest.raises(JobStopped, match="the fault is its own"):
         run_remote(backend)
-    assert batch_status("out.jsonl").errors <= 2
+    assert batch_status("out.jsonl").errors == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -146,3 +147,39 @@ def test_a_signal_saves_what_has_finished(number, spawn, here):
     assert "the same command resumes the job" in process.seen
     assert batch_status("out.jsonl").state == "stopped"
     assert os.listdir("out.jsonl.progress/runs") == ["tmp"]
+
+
+@pytest.mark.parametrize("count", [5, 30])
+def test_a_server_that_answers_only_the_probe_gets_no_row_blamed(count):
+    def fail(prompt):
+        if "number" in prompt:
+            raise Unavailable("out of memory")
+
+    backend = Seeded()
+    backend.before = fail
+    write("in.jsonl", numbered(count))
+    with pytest.raises(JobStopped, match="its own"):
+        run_remote(backend)
+    backend.before = lambda _: None
+    assert (run_remote(backend).errors, read("out.jsonl")) == (0, expected(numbered(count)))
+
+
+@pytest.mark.parametrize("failing", [2, 3, 4])
+def test_a_store_that_fails_a_read_is_tried_again(failing, monkeypatch):
+    reads, fetch = itertools.count(1), Upload._fetch_range
+
+    def flaky(self, start, end):
+        if next(reads) == failing:
+            raise ConnectionResetError
+        return fetch(self, start, end)
+
+    monkeypatch.setattr(Bucket, "objects", {"b/in.jsonl": write(Path("in.jsonl"), numbered(3)).read_bytes()})
+    monkeypatch.setattr(Upload, "_fetch_range", flaky)
+    run("bucket://b/in.jsonl", "out.jsonl")
+    assert (read("out.jsonl"), next(reads) > failing) == (expected(numbered(3)), True)
+
+
+def test_a_dry_run_refuses_what_the_run_would():
+    run(write("in.jsonl", numbered(2)), "out.jsonl")
+    with pytest.raises(JobChanged, match="seed"):
+        run("in.jsonl", "out.jsonl", seed=5, dry_run=True)

@@ -260,3 +260,45 @@ def test_output_can_be_compressed(ending):
         run(write("in.jsonl", ROWS), name)
     with lzma.open(name) if ending == "xz" else pa.input_stream(name) as file:
         assert file.read() == Path("out.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts", "warning"),
+    [
+        ("prompt\nfirst\nsecond\nPrompt; then answer\n", ["first", "second", "Prompt; then answer"], ""),
+        ("Prompt,March export\nid,prompt\n1,first\n", ["first"], "line 2 is taken as the header"),
+        ("id,prompt,topic\n1,first\n", ["first"], "line 2: fewer cells"),
+        ('id\tprompt\n1\t"first\n2\t5"\n', ["first\n2\t5"], "line 2: a quoted cell takes in further lines"),
+    ],
+)
+def test_a_row_is_not_taken_for_the_header_and_a_doubt_is_told(content, prompts, warning, caplog):
+    Path("doubtful.csv").write_text(content)
+    run("doubtful.csv", "out.jsonl", backend := Seeded())
+    assert sorted(backend.prompts[-len(prompts) :]) == sorted(prompts)
+    assert (len(read("out.jsonl")), caplog.text.count("doubtful.csv, line")) == (len(prompts), bool(warning))
+    assert warning in caplog.text
+
+
+def test_a_header_that_returns_in_another_order_is_refused():
+    Path("in.csv").write_text("id,prompt\n1,a\nprompt,id\nb,2\n")
+    with pytest.raises(ConfigError, match="line 3: the header again"):
+        run("in.csv", "out.jsonl")
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [(pa.timestamp("ns"), pa.timestamp("us")), (pa.int64(), pa.uint64()), (pa.float64(), pa.decimal128(22, 2))],
+)
+def test_types_that_cannot_be_joined_whole_are_refused_before_any_row_runs(kinds):
+    for index, kind in enumerate(kinds):
+        pq.write_table(pa.table({"prompt": ["a"], "k": pa.array([1], kind)}), f"in-{index}.parquet")
+    with pytest.raises(ConfigError, match="give it one type"):
+        run("in-*.parquet", "out.parquet")
+
+
+def test_a_view_column_and_a_number_too_large_for_a_double_pass_through():
+    pq.write_table(pa.table({"prompt": ["a", "b"], "k": pa.array(["x", "y"], pa.string_view())}), "in.parquet")
+    Path("in.jsonl").write_text('{"prompt": "a", "k": 1e400}\n')
+    for name, kept in (("in.parquet", ["x", "y"]), ("in.jsonl", ["1e400"])):
+        run(name, output := f"{name}.parquet")
+        assert pq.read_table(output)["k"].to_pylist() == kept

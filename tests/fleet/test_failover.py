@@ -131,7 +131,7 @@ def test_a_caller_that_leaves_or_runs_out_of_time_stops_the_work(cluster):
         assert gateway.ask(timeout=0.05, **body).status_code == 504
         wait_until(lambda: not only.backend.active)
     (hosted,) = gateway.parts.fleet.pools["m"].hosted
-    assert (hosted.own, hosted.link.unread, hosted.link.idle) == (0, 0, True)
+    assert (hosted.own, hosted.link.unread, hosted.link.idle) == (0, {}, True)
 
 
 class Processes:
@@ -214,3 +214,25 @@ def test_a_request_that_kills_replicas_spares_the_last_and_is_then_refused(spawn
         with pytest.raises(GenerationFailed, match="replicas kept dying"):
             client.generate("POISON")
         assert spared.poll() is None
+
+
+@pytest.mark.parametrize(("replicas", "killed"), [(3, 2), (6, 3)])
+def test_neither_tokens_between_deaths_nor_a_retry_let_a_request_kill_the_rest(cluster, replicas, killed):
+    nodes = [cluster.replica(Drawn()) for _ in range(replicas)]
+    gateway, dead = cluster.gateway(*nodes, failover_wait=0.1, cache_ttl=0), []
+    pool = gateway.parts.fleet.pools["m"]
+    with ThreadPoolExecutor() as threads:
+        for _ in range(3):
+            for node in nodes:
+                node.backend.hold_at = 2
+            asked = threads.submit(gateway.ask, [6])
+            while not asked.done():
+                time.sleep(0.005)
+                busy = [node for node in nodes if node.backend.active and node not in dead]
+                if busy and pool.generation_tokens >= 2 * (len(dead) + 1):
+                    dead += busy
+                    for node in nodes:
+                        node.backend.hold_at += 2 * (node not in dead)
+                    busy[0].kill()
+            assert asked.result().status_code == 503
+    assert sum(bool(node.backend.requests) for node in nodes) == killed

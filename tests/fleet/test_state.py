@@ -78,14 +78,14 @@ def test_a_dead_gateways_slots_expire_and_a_live_ones_do_not(redis_server, monke
 def test_only_the_holder_writes_a_log_and_the_oldest_finished_make_room(shared):
     async def check(redis):
         logs, name = RedisLogs(redis, "test", 5000, 0) if redis else MemoryLogs(5000, 0), Name("a", "one")
-        assert [await logs.create(name, writer, {"abandoned": b"x"}) for writer in "12"] == [True, False]
+        assert [await logs.create(name, writer, {"usage": b"x"}) for writer in "12"] == [True, False]
         assert await logs.write(name, "2", [b"stolen"], {}, "keep") is None
         assert (await logs.read(name, (), taker="2")).state == "busy"
-        await logs.write(name, "1", [b"a", b"b"], {"f": b"v"}, "release")
+        await logs.write(name, "1", [b"a", b"b"], {"f": b"v", "outcome": b"o"}, "release")
         assert await logs.read(name, ["f", "g"], 1, taker="2") == ({"f": b"v"}, [b"b"], "yours")
         assert (await logs.write(name, "1", [b"late"], {}, "keep"), await logs.delete(name, "1")) == (None, False)
         await logs.write(name, "2", [], {}, "release")
-        assert [await logs.reap(seconds) for seconds in (10, 0, 0)] == [[], [b"x"], []]
+        assert [await logs.reap(seconds) for seconds in (10, 0, 0)] == [[], [[b"o", b"x"]], []]
         for number in range(4):
             assert await logs.create(Name("a", f"{number}"), "1", {"f": b""})
         assert await logs.read(name, ()) is None
@@ -159,3 +159,21 @@ def test_without_redis_it_serves_under_its_share_of_the_limits_and_refuses_to_st
     wait_until(
         lambda: gateways[0].parts.redis.up and gateways[0].ask(key="b", idempotency_key="again").status_code == 200
     )
+
+
+def test_what_was_admitted_or_freed_during_an_outage_counts_once_redis_is_back(redis_server):
+    async def check(redis):
+        own, other, tier = Limits(redis), Limits(redis), Tier(requests_per_minute=2, concurrency=1)
+        before, during = Ticket("a", (1, 0)), Ticket("a", (1, 0))
+        assert not (await own.admit(before, tier)).refused
+        redis.up = False
+        await own.settle(before, (1, 0))
+        assert not (await own.admit(during, tier)).refused
+        await redis.beat()
+        await own.beat()
+        assert (await other.admit(Ticket("a", (1, 0)), tier)).refused == 3
+        await own.settle(during, (1, 0))
+        assert (await own.admit(Ticket("a", (1, 0)), tier)).refused == 1
+        assert not (await other.admit(Ticket("a", (1, 0)), Tier(concurrency=1))).refused
+
+    with_redis({"redis": redis_server.url}, check)

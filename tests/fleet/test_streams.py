@@ -10,8 +10,9 @@ import grpc
 import pytest
 
 from jaxserve.api.grpc import inference_pb2 as pb
+from jaxserve.protocol import GenerationFailed, Unavailable
 from tests.fleet.cluster import bearer, tenants, text_of
-from tests.fleet.drawn import Drawn, answer
+from tests.fleet.drawn import Drawn, Shouting, answer
 from tests.scripted import wait_until
 
 KEY = {"idempotency-key": "k"}
@@ -183,3 +184,46 @@ def test_identical_requests_in_flight_share_a_generation_across_gateways_and_out
                 each.backend.release.set()
             assert text_of(beside) == text_of(elsewhere) == answer("p", None, 16)
     assert sum(len(each.backend.requests) for each in replicas) == 1
+
+
+def test_a_failure_that_would_repeat_is_kept_under_its_key(cluster, shared):
+    server = cluster.replica(Drawn(), usage=True, **shared)
+    server.backend.fail_at = (1, GenerationFailed("no finite logit"))
+    assert {server.ask(headers=KEY).json()["error"]["message"] for _ in range(3)} == {"no finite logit"}
+    assert (len(server.backend.requests), [record["outcome"] for record in cluster.usage(1)]) == (1, ["failed"])
+
+
+@pytest.mark.parametrize(("call", "records"), [("create", []), ("write", [(1, "finished")])])
+def test_a_call_to_the_store_that_fails_but_lands_neither_loses_nor_invents_a_record(cluster, shared, call, records):
+    server = cluster.replica(Drawn(), usage=True, resume_grace=1, **shared)
+    journal, real = server.parts.journal, getattr(server.parts.journal.logs, call)
+
+    async def in_doubt(*arguments, **options):
+        await real(*arguments, **options)
+        raise Unavailable("too slow")
+
+    setattr(journal.logs, call, in_doubt)
+    assert server.ask(headers=KEY, max_tokens=1).status_code == 503
+    journal.grace = -100
+    server.run(journal.beat())
+    server.text(max_tokens=2)
+    assert [(r["completion_tokens"], r["outcome"]) for r in cluster.usage(len(records) + 1)] == [
+        *records,
+        (2, "finished"),
+    ]
+
+
+def test_a_request_that_began_on_a_fallback_is_known_again_and_goes_on_only_in_that_vocabulary(cluster, redis_server):
+    large, small = cluster.replica(Drawn("large")), cluster.replica(Shouting("small", fingerprint="5ma1"))
+    settings = {"policy": {"routes": {"large": {"fallback": "small"}}}, "redis": redis_server.url, "failover_wait": 0.1}
+    first, second = cluster.gateway(small, **settings), cluster.gateway(large, small, **settings)
+    body, small.backend.hold_at = {"model": "large", "headers": KEY, "seed": 1}, 1
+    with first.stream(**body) as stream:
+        next(stream)
+        first.run(first.parts.journal.close())
+    small.kill()
+    wait_until(lambda: second.state_of(small) == "down")
+    assert (second.ask(**body).status_code, large.backend.requests) == (503, [])
+    cluster.replica(Shouting("small", fingerprint="5ma1"), grpc_port=int(small.address.rpartition(":")[2]))
+    wait_until(lambda: second.state_of(small) == "serving")
+    assert second.text(**body) == answer([256, *b"P"] * 2, 1, 16, fingerprint="5ma1")

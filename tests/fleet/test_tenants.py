@@ -1,5 +1,6 @@
 """Keys, tiers, usage, and what one tenant can learn of another."""
 
+import asyncio
 import http.server
 import itertools
 import json
@@ -13,11 +14,12 @@ import httpx
 import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from jaxserve import Client
-from jaxserve.api import network
+from jaxserve import Client, SamplingParams
+from jaxserve.api import calls, network
+from jaxserve.api.access import Caller
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.grpc.kserve import kserve_pb2
 from jaxserve.api.http.edge import OPEN_PATHS
@@ -59,14 +61,14 @@ def code_of(server, method, key):
 def test_every_route_and_rpc_refuses_no_key_a_wrong_key_and_a_key_of_another_kind(front):
     server = front(policy=tenants(a={}))
     routes = server.server.app._app.router.routes
-    calls = [
+    asked = [
         (m, re.sub(r"\{.*?\}", "x", r.path))
         for r in routes
         for m in getattr(r, "methods", ())
         if r.path not in OPEN_PATHS
     ]
-    assert {"/v1/batches/x/cancel", "/admin/reload", "/v1/responses/x", "/tokenize"} <= {path for _, path in calls}
-    for method, path in [*calls, ("GET", "/nowhere"), ("GET", "/health/other")]:
+    assert {"/v1/batches/x/cancel", "/admin/reload", "/v1/responses/x", "/tokenize"} <= {path for _, path in asked}
+    for method, path in [*asked, ("GET", "/nowhere"), ("GET", "/health/other")]:
         other = "a" if path.startswith("/admin") else "admin"
         replies = [
             server.http.request(method, path, headers=bearer(key)) for key in (None, "wrong", hashed("a"), other)
@@ -306,3 +308,56 @@ def test_two_gateways_together_keep_to_a_tenants_limits(cluster, redis_server):
         assert only.backend.active == 3
         only.backend.release.set()
     assert {gateways[number % 2].ask(key="b").status_code for number in range(10)} == {200}
+
+
+def test_outputs_that_a_caller_supplies_count_as_its_prompt(cluster):
+    server = cluster.replica(Drawn(), policy=tenants(a={"tokens_per_minute": 200}), usage=True)
+    request = pb.GenerateRequest(
+        text="p", sampling={"max_tokens": 101, "seed": 1}, output_token_ids=[{"ids": [7] * 100}]
+    )
+    server.stub.Generate(request, metadata=tuple(bearer("a").items()))
+    with pytest.raises(grpc.RpcError, match="tokens_per_minute"):
+        server.stub.Generate(request, metadata=tuple(bearer("a").items()))
+    assert [(record["prompt_tokens"], record["completion_tokens"]) for record in cluster.usage(1)] == [(102, 1)]
+
+
+def test_a_tenant_that_does_not_read_holds_up_only_itself_and_pays_for_all_that_was_made(cluster, monkeypatch):
+    monkeypatch.setattr("jaxserve.fleet.routing.replica.MAX_UNREAD_BYTES", 10_000)
+    only = cluster.replica(Drawn())
+    gateway = cluster.gateway(only, policy=tenants(a={}, b={}), usage=True)
+
+    async def stall():
+        calls.act_for(Caller("a"))
+        backend, _ = await gateway.server.gate.find()
+        await anext(events := backend.generate(Request([1], SamplingParams(max_tokens=1000))))
+        return events
+
+    events = gateway.run(stall())
+    wait_until(lambda: gateway.parts.fleet.replicas[only.address].link.idle)
+    assert [gateway.ask(key=key).status_code for key in "ab"] == [429, 200]
+    gateway.run(asyncio.wait_for(events.aclose(), 20))
+    assert [(r["completion_tokens"], r["outcome"]) for r in cluster.usage(2) if r["tenant"] == "a"] == [
+        (1000, "abandoned")
+    ]
+
+
+def test_one_tenants_responses_do_not_push_out_anothers(cluster, monkeypatch):
+    monkeypatch.setattr("jaxserve.fleet.parts.QUOTA_BYTES", 20_000)
+    server, body = cluster.replica(Drawn(), policy=tenants(a={}, b={})), {"input": "x", "max_output_tokens": 16}
+    made = [
+        (key, server.http.post("/v1/responses", json=body, headers=bearer(key)).json()["id"]) for key in "b" + "a" * 40
+    ]
+    assert [server.http.get(f"/v1/responses/{name}", headers=bearer(key)).status_code for key, name in made[:2]] == [
+        200,
+        404,
+    ]
+
+
+def test_a_ticket_for_the_relay_opens_nothing_without_the_answer(cluster):
+    server = cluster.replica(Drawn(), api_key="k")
+    invitation = server.run(server.parts._service.Invite(None, None))
+    assert code_of(server, "/jaxserve.v1.Replica/Invite", invitation.ticket) == "UNAUTHENTICATED"
+    with connect(f"ws{server.url[4:]}/relay", additional_headers=bearer(invitation.ticket), proxy=None) as socket:
+        socket.send(socket.recv())
+        with pytest.raises(ConnectionClosed):
+            socket.recv(20)

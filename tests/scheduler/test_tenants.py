@@ -38,7 +38,7 @@ def test_a_quiet_tenant_is_not_kept_waiting_by_a_flood(length, pages, steps):
     for _ in range(100):
         bench.add(prompt(draw, length), 100, tenant="flood")
     for _ in range(20):
-        for _ in range(draw.randint(10, 30)):
+        for _ in range(draw.randint(30, 50)):
             bench.step()
         quiet = bench.add(prompt(draw, 20), 2, tenant="quiet")
         for _ in range(steps):

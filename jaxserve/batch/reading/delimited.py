@@ -2,7 +2,9 @@
 
 import contextlib
 import csv
+import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
@@ -12,6 +14,8 @@ from jaxserve.protocol import ConfigError
 
 HEADER_LINES = 50
 DELIMITERS = ",;\t|"
+
+logger = logging.getLogger("jaxserve")
 
 
 def read_csv(
@@ -25,6 +29,9 @@ def read_csv(
         skipped, delimiter = _find_header(head, delimiters, suffices)
         reader = csv.reader(itertools.chain(head[skipped:], rest), delimiter=delimiter, strict=True)
         header: list[str] = []
+        doubted = False
+        if any(line.strip(f" \t\r\n{DELIMITERS}") and "sep=" not in line.lower() for line in head[:skipped]):
+            _warn(file.name, f"line {skipped + 1} is taken as the header, and the lines above it are left out")
         while True:
             line = skipped + reader.line_num + 1
             try:
@@ -46,6 +53,12 @@ def read_csv(
                 header, names = _trimmed(cells), _names(cells, f"{file.name}, line {line}")
                 unnamed = [f"column_{index + 1}" for index in range(len(names), len(cells))]
             elif len(header) < 2 or [cells[0].removeprefix("\ufeff"), *_trimmed(cells)[1:]] != header:  # joined files
+                if len(cells) == len(header) > 1 and cells[0] in header and sorted(cells) == sorted(header):
+                    raise ConfigError(f"{file.name}, line {line}: the header again, in another order; split the file")
+                spanning = delimiter == "\t" and skipped + reader.line_num > line
+                if not doubted and (doubted := spanning or len(cells) < len(header)):
+                    doubt = "a quoted cell takes in further lines" if spanning else "fewer cells than the header has"
+                    _warn(file.name, f"line {line}: {doubt}; check it, and any like it")
                 yield Record(line, _row(names, unnamed, cells, delimiter))
 
 
@@ -62,13 +75,25 @@ def _find_header(head: list[str], delimiters: str, suffices: Callable[[Sequence[
     """The lines above it, and the delimiter. Without one it takes the likeliest row, for the refusal to show."""
     if head and len(hint := head[0].rstrip("\r\n").strip('"')) == 5 and hint.lower().startswith("sep="):  # Excel's
         head, delimiters = ["", *head[1:]], delimiters if len(delimiters) == 1 else hint[4]
-    candidates = [(False, 0, 0, 0)]
-    for (skipped, line), (rank, delimiter) in itertools.product(enumerate(head), enumerate(delimiters)):
-        with contextlib.suppress(csv.Error):
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), ()) if cell.strip()]
-            candidates.append((suffices(cells), min(len(cells), 2), -skipped, -rank))
-    _, _, skipped, rank = max(candidates)
+    lines = [(False, 0, 0, 0)]  # each that is not blank, as the delimiter that suits it best reads it
+    for skipped, line in enumerate(head):
+        readings = []
+        for rank, delimiter in enumerate(delimiters):
+            with contextlib.suppress(csv.Error):
+                cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), ()) if cell.strip()]
+                readings.append((suffices(cells), min(len(cells), 2), -skipped, -rank))
+        lines += [max(readings)] if readings and all(each[1] for each in readings) else []
+    first = next((index for index, line in enumerate(lines) if line[0]), None)
+    if first is not None and (after := lines[first + 1 : first + 2]) and after[0][:2] == (True, 2):  # it was a title
+        first += 1
+    _, _, skipped, rank = max(lines) if first is None else lines[first]
     return -skipped, delimiters[-rank]
+
+
+@functools.lru_cache(64)
+def _warn(file: str, doubt: str) -> None:
+    """Once, although a job reads a file several times."""
+    logger.warning("%s, %s", file, doubt)
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """The relay over a WebSocket on the replica's HTTP port, where a round trip costs less than gRPC's in Python.
 
-The gateway asks for an invitation over gRPC. If the port is mapped elsewhere, whatever answers there sees only a ticket
-that is good once, and cannot give the proof. The relay then stays on gRPC.
+The gateway asks for an invitation over gRPC. If the port is mapped elsewhere, whatever answers there cannot give the
+proof, and sees only a ticket that is of no use without the answer. The relay then stays on gRPC.
 """
 
 import asyncio
@@ -25,13 +25,13 @@ TICKET_SECONDS, CONNECT_SECONDS = 10.0, 1.0
 class Invitations:
     def __init__(self) -> None:
         self.port = 0
-        self.proofs: dict[str, str] = {}  # by ticket
+        self.open: dict[str, wire.Invitation] = {}  # by ticket
 
     def make(self) -> wire.Invitation:
-        ticket = secrets.token_hex(32)
-        self.proofs[ticket] = secrets.token_hex(32)
-        asyncio.get_running_loop().call_later(TICKET_SECONDS, self.proofs.pop, ticket, None)
-        return wire.Invitation(port=self.port, ticket=ticket, proof=self.proofs[ticket])
+        ticket, proof, answer = (secrets.token_hex(32) for _ in range(3))
+        self.open[ticket] = wire.Invitation(port=self.port, ticket=ticket, proof=proof, answer=answer)
+        asyncio.get_running_loop().call_later(TICKET_SECONDS, self.open.pop, ticket, None)
+        return self.open[ticket]
 
 
 class ReplicaEnd:
@@ -75,6 +75,7 @@ async def take(invitation: wire.Invitation, address: str, name: str, tls: ssl.SS
             socket = await connect(url, additional_headers={"authorization": f"Bearer {invitation.ticket}"}, **options)
             on_failure.callback(socket.transport.abort)
             if await socket.recv() == invitation.proof:
+                await socket.send(invitation.answer)
                 on_failure.pop_all()
                 return GatewayEnd(socket)
     return None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -31,10 +31,10 @@ class Lost(Unavailable):
 class Inbox:
     """The replies to one order. Closing it cancels the order."""
 
-    __slots__ = ("_id", "_link", "_replies", "_timer", "_waiter", "on_end")
+    __slots__ = ("_id", "_link", "_replies", "_timer", "_waiter", "on_end", "tenant")
 
-    def __init__(self, link: "Link", order: int, deadline: float | None) -> None:
-        self._link, self._id = link, order
+    def __init__(self, link: "Link", order: int, deadline: float | None, tenant: str) -> None:
+        self._link, self._id, self.tenant = link, order, tenant
         self._replies: deque[bytes | JaxserveError] = deque()
         self._waiter: asyncio.Future[None] | None = None
         self._timer = None if deadline is None else asyncio.get_running_loop().call_at(deadline, self._expire)
@@ -45,7 +45,10 @@ class Inbox:
 
     def __exit__(self, *_: object) -> None:
         self._link.cancel(self._id)
-        self._link.unread -= sum(REPLY_BYTES + len(reply) for reply in self._replies if isinstance(reply, bytes))
+        unread = self._link.unread
+        unread[self.tenant] -= sum(REPLY_BYTES + len(reply) for reply in self._replies if isinstance(reply, bytes))
+        if not unread[self.tenant]:
+            del unread[self.tenant]
         self._replies.clear()
         if self._timer:
             self._timer.cancel()
@@ -56,7 +59,7 @@ class Inbox:
             await self._waiter
         if isinstance(reply := self._replies.popleft(), JaxserveError):
             raise reply
-        self._link.unread -= REPLY_BYTES + len(reply)
+        self._link.unread[self.tenant] -= REPLY_BYTES + len(reply)
         return reply
 
     def put(self, reply: bytes | JaxserveError) -> None:
@@ -77,7 +80,7 @@ class Link:
         self._broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.round_trip = float("inf")  # the shortest so far
         self.way: str | None = None
-        self.unread = 0  # bytes that callers have yet to take
+        self.unread: Counter[str] = Counter()  # bytes that each tenant's callers have yet to take
 
     @property
     def idle(self) -> bool:
@@ -91,7 +94,7 @@ class Link:
         if (call := calls.current()).traceparent:
             fields |= {"traceparent": call.traceparent[:1024], "tracestate": call.tracestate[:1024]}
         self._outbox.next(len(data)).orders.add(id=(order := next(self._ids)), method=method, request=data, **fields)
-        inbox = self._inboxes[order] = Inbox(self, order, deadline)
+        inbox = self._inboxes[order] = Inbox(self, order, deadline, fields.get("tenant", ""))
         return inbox
 
     def cancel(self, order: int) -> bool:
@@ -159,7 +162,7 @@ class Link:
             inbox.on_end(not (failed := report.HasField("failure")))
             if failed:
                 return inbox.put(_error(report.failure))
-        self.unread += REPLY_BYTES + len(reply := report.reply)
+        self.unread[inbox.tenant] += REPLY_BYTES + len(reply := report.reply)
         inbox.put(reply)
 
     async def _ping(self, timeout: float) -> None:

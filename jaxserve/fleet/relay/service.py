@@ -68,10 +68,11 @@ class ReplicaService:
         await receive()  # the handshake
         ticket = Headers(scope=scope).get("authorization", "").removeprefix("Bearer ")
         with contextlib.suppress(OSError, RuntimeError, JaxserveError):  # the gateway left, or may no longer call
-            if proof := self._invitations.proofs.pop(ticket, None):
+            if invitation := self._invitations.open.pop(ticket, None):
                 await send({"type": "websocket.accept"})
-                await send({"type": "websocket.send", "text": proof})
-                await self.Relay(lane.ReplicaEnd(receive, send))
+                await send({"type": "websocket.send", "text": invitation.proof})
+                if (await asyncio.wait_for(receive(), lane.TICKET_SECONDS)).get("text") == invitation.answer:
+                    await self.Relay(lane.ReplicaEnd(receive, send))
             await send({"type": "websocket.close"})
 
     async def Invite(self, message: wire.InviteRequest, context: Any) -> wire.Invitation:

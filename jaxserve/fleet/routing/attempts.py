@@ -1,8 +1,8 @@
 """Finds a request a replica, and after each failure decides whether it gets another.
 
 A request may be what kills its replica. After two deaths it goes to a replica that has started since, or else to
-any but the last one standing. If the deaths came with no token between them, it runs on probation: one such request of
-a model at a time, until its next token. A death on probation ends it, and it is refused for a while.
+any but the last one standing; after three, only to the former. If two came with no token between them, it runs on
+probation: one such request of a model at a time, until its next token. A death on probation ends it, as does a sixth.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from jaxserve.fleet.relay.link import Lost
-from jaxserve.fleet.routing.bans import Convicted
+from jaxserve.fleet.routing.bans import Convicted, Deaths
 from jaxserve.fleet.routing.fleet import Fleet
 from jaxserve.fleet.routing.pool import Pool, Wish
 from jaxserve.fleet.routing.replica import Hosted
@@ -28,22 +28,23 @@ from jaxserve.protocol import (
 )
 
 MAX_RETRIES, MAX_FAILOVERS = 2, 16  # after a refusal or an error; after a replica's death or drain
-DEATHS_TO_SUSPECT = 2
+DEATHS_TO_SUSPECT, DEATHS_TO_CONVICT = 2, 6
 OUTAGE_WAIT, MAX_WAITING = 5.0, 1024  # a new request waits only so far into an outage, and only among so many
 FULL_SECONDS = 0.05  # for which a replica that refused a request is not asked
 
 
 class Attempts:
-    def __init__(self, fleet: Fleet, names: Sequence[str], deadline: float | None) -> None:
+    def __init__(
+        self, fleet: Fleet, names: Sequence[str], deadline: float | None, deaths: Deaths | None = None
+    ) -> None:
         self._fleet, self._names, self._deadline = fleet, list(names), deadline or math.inf
         self._loop = asyncio.get_running_loop()
         self._tried: set[Hosted] = set()
-        self._retries = self._failovers = self._deaths = self._fruitless = 0
-        self._first_death, self._failed_at = math.inf, time.monotonic()
+        self._retries = self._failovers = 0
+        self.deaths, self._failed_at = deaths or Deaths(), time.monotonic()
         self._error: JaxserveError | None = None
         self._probation: asyncio.Lock | None = None
         self.admitted = False
-        fleet.earn_retry()
 
     @property
     def on_probation(self) -> bool:
@@ -56,7 +57,7 @@ class Attempts:
             if self._fleet.closed:
                 raise Unavailable("the gateway closed before this request finished; retry")
             pools = [pool for name in self._names if (pool := self._fleet.pools.get(name))]
-            if self._fruitless >= DEATHS_TO_SUSPECT and pools and not self._probation:
+            if self.deaths.fruitless >= DEATHS_TO_SUSPECT and pools and not self._probation:
                 await self._await_probation(pools[0])
             found, full = self._choose(pools, replace(wish, admitted=True) if self.admitted else wish, rank)
             if found:
@@ -70,7 +71,7 @@ class Attempts:
             await self._wait(pools, until)
 
     def progressed(self) -> None:
-        self._fruitless, self._failed_at, self.admitted = 0, math.inf, True
+        self.deaths.fruitless, self._failed_at, self.admitted = 0, math.inf, True
         self.release()
 
     def release(self) -> None:
@@ -99,12 +100,14 @@ class Attempts:
             self.admitted, self._failovers = True, self._failovers + 1
             self._fleet.counts["failover", name] += 1
             if isinstance(error, Lost):
-                if was_on_probation:
+                deaths = self.deaths
+                deaths.count, deaths.fruitless = deaths.count + 1, deaths.fruitless + 1
+                deaths.first_at = min(deaths.first_at, now)
+                if was_on_probation or deaths.count >= DEATHS_TO_CONVICT:
                     self._fleet.counts["convicted", name] += 1
+                    deaths.convicted = True
                     raise Convicted
-                self._deaths, self._fruitless = self._deaths + 1, self._fruitless + 1
-                self._first_death = min(self._first_death, now)
-                self._names = [name] if self._deaths >= DEATHS_TO_SUSPECT else self._names
+                self._names = [name] if deaths.count >= DEATHS_TO_SUSPECT else self._names
             if self._failovers > MAX_FAILOVERS:
                 raise Unavailable(f"this request has lost {self._failovers} replicas; retry later")
             return
@@ -128,9 +131,9 @@ class Attempts:
         full = []
         for pool in pools:
             usable = pool.usable()
-            if self._deaths >= DEATHS_TO_SUSPECT:
-                started_since = [each for each in usable if each.replica.since > self._first_death]
-                usable = started_since or usable * (len(usable) > 1)
+            if self.deaths.count >= DEATHS_TO_SUSPECT:
+                started_since = [each for each in usable if each.replica.since > self.deaths.first_at]
+                usable = started_since or usable * (len(usable) > 1 and self.deaths.count == DEATHS_TO_SUSPECT)
             ranks = {each: value for each in usable if each not in self._tried and (value := rank(each)) is not None}
             best = (
                 [each for each, value in ranks.items() if value == min(ranks.values())]

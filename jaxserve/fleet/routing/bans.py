@@ -1,12 +1,14 @@
-"""Requests that were found to kill replicas, so that a caller's retries kill no more."""
+"""The deaths that requests were present at, so that a caller's retry does not start with a clean record."""
 
+import math
 import time
 from collections import OrderedDict
+from dataclasses import dataclass, replace
 
 from jaxserve.fleet import stored
 from jaxserve.protocol import GenerationFailed, Request
 
-BAN_SECONDS, MAX_BANS = 600.0, 10_000
+KEEP_SECONDS, MAX_KEPT = 600.0, 10_000
 
 
 class Convicted(GenerationFailed):
@@ -14,15 +16,29 @@ class Convicted(GenerationFailed):
         super().__init__("replicas kept dying while they had this request, so it is refused; change it")
 
 
+@dataclass
+class Deaths:
+    count: int = 0
+    fruitless: int = 0  # since its last token
+    first_at: float = math.inf
+    convicted: bool = False
+
+
 class Bans:
     def __init__(self) -> None:
-        self._until: OrderedDict[str, float] = OrderedDict()
+        self._kept: OrderedDict[str, tuple[float, Deaths]] = OrderedDict()
 
-    def add(self, request: Request) -> None:
-        self._until[stored.digest(request)] = time.monotonic() + BAN_SECONDS
-
-    def check(self, request: Request) -> None:
-        while self._until and (len(self._until) > MAX_BANS or next(iter(self._until.values())) < time.monotonic()):
-            self._until.popitem(last=False)
-        if self._until and stored.digest(request) in self._until:
+    def recall(self, request: Request) -> Deaths:
+        while self._kept and (len(self._kept) > MAX_KEPT or next(iter(self._kept.values()))[0] < time.monotonic()):
+            self._kept.popitem(last=False)
+        _, deaths = self._kept.get(stored.digest(request), (0, Deaths())) if self._kept else (0, Deaths())
+        if deaths.convicted:
             raise Convicted
+        return replace(deaths)
+
+    def note(self, request: Request, deaths: Deaths, *, finished: bool) -> None:
+        """When it ends. One that has finished is cleared."""
+        if deaths.count:
+            self._kept.pop(key := stored.digest(request), None)
+            if not finished:
+                self._kept[key] = time.monotonic() + KEEP_SECONDS, deaths

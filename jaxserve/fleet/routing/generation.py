@@ -12,7 +12,6 @@ from jaxserve.fleet.broadcast import deadline_of
 from jaxserve.fleet.relay.link import Inbox
 from jaxserve.fleet.relay.prefixes import marks_of
 from jaxserve.fleet.routing.attempts import Attempts
-from jaxserve.fleet.routing.bans import Convicted
 from jaxserve.fleet.routing.fleet import Fleet
 from jaxserve.fleet.routing.pool import Wish
 from jaxserve.fleet.routing.replica import Hosted
@@ -39,12 +38,12 @@ class Generation:
         self._prompt, self._marks = request.prompt_token_ids, marks_of(request)
         self._outputs = [list(ids) for ids in request.output_token_ids] or [[] for _ in range(request.sampling.n)]
         self._unfinished = set(range(request.sampling.n))
-        self._attempts = Attempts(fleet, plan.names, self._deadline)
+        self._attempts = Attempts(fleet, plan.names, self._deadline, fleet.bans.recall(request))
+        fleet.earn_retry()
         self._first: Event | None = None
-        self._fingerprint, self._vocabulary, self._inexact = request.begun_on, reading.vocabulary, False
+        self._fingerprint, self._vocabulary, self._inexact = "", reading.vocabulary, False
         if request.begun_on:
-            self._attempts.admitted = True
-            self._find_where_it_began()
+            self._take_over(*request.begun_on)
 
     async def events(self) -> AsyncGenerator[Event, None]:
         attempts, outputs, unfinished = self._attempts, self._outputs, self._unfinished
@@ -84,11 +83,9 @@ class Generation:
                         raise
                 except JaxserveError as error:
                     attempts.failed(hosted, error)
-        except Convicted:
-            self._fleet.bans.add(self._asked)
-            raise
         finally:
             attempts.release()
+            self._fleet.bans.note(self._asked, attempts.deaths, finished=not unfinished)
 
     def _is_own(self, hosted: Hosted) -> bool:
         return hosted.info.model in self._plan.versions
@@ -154,13 +151,13 @@ class Generation:
 
         return inbox, origin, on_first
 
-    def _find_where_it_began(self) -> None:
-        """It is taken over from another gateway, which may have chosen any model of the route."""
-        for name in self._plan.names:
-            for hosted in self._fleet.pools[name].hosted if name in self._fleet.pools else ():
-                if hosted.info.fingerprint == self._fingerprint:
-                    self._vocabulary = hosted.vocabulary
-                    return self._attempts.keep_to(name)
+    def _take_over(self, model: str, fingerprint: str) -> None:
+        """From another gateway, which may have chosen any model of the route. Its ids mean what they did there."""
+        pool = self._fleet.pools.get(model)
+        alike = (each for each in (pool.hosted if pool else ()) if each.info.fingerprint == fingerprint)
+        self._vocabulary = next(alike, pool.main).vocabulary if pool else "unknown"
+        self._fingerprint, self._attempts.admitted = fingerprint, True
+        self._attempts.keep_to(model)
 
 
 def _event(data: bytes, scored: bool, origin: Origin) -> Event:

@@ -48,7 +48,7 @@ class Hosted:
 
     def has_room(self, tenant: str, config: GatewayConfig) -> bool:
         """In the queue, a tenant holds no more than it leaves free. One with nothing here gets in past the limit."""
-        if self.link.unread > MAX_UNREAD_BYTES or self.full_until > time.monotonic():
+        if self.link.unread[tenant] > MAX_UNREAD_BYTES or self.full_until > time.monotonic():
             return False
         if (queued := self.load - (slots := self.info.max_num_seqs)) < 0:
             return True

@@ -76,7 +76,6 @@ class Session:
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         """A replica is always asked for a stream, so that its death costs no finished token."""
-        self._fleet.bans.check(request)
         features, route = self._fleet.policies.tier(calls.current().caller).features, self._fleet.route(self._name)
         plan = routes.plan(self._name, route, request, features)
         reading, text = self._reading(request)
@@ -102,6 +101,7 @@ class Session:
         )
         names = routes.drawn(self._name, route, ascii(request.inputs[0]).encode())
         attempts = Attempts(self._fleet, names, deadline := deadline_of(request.timeout))
+        self._fleet.earn_retry()
         by_ids = any(type(each) is tuple for each in request.inputs)
         try:
             while True:

@@ -5,10 +5,9 @@ admitted, and corrected when it ends. Each server also counts its own. While Red
 """
 
 import asyncio
-import itertools
 import time
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -62,12 +61,16 @@ for i = 1, 2 do
     redis.call('HINCRBY', KEYS[i], ARGV[2], ARGV[i + 2])
   end
 end
+return 1
 """
+FREE = "for i, key in ipairs(KEYS) do redis.call('ZREM', key, ARGV[i]) end return 1"
+# ARGV: the lease, XX to renew or NX to add, and the slots. Renewing must not bring back one that has just been freed.
 RENEW = """
 for i, key in ipairs(KEYS) do
-  redis.call('ZADD', key, 'XX', now + ARGV[1], ARGV[i + 1])
+  redis.call('ZADD', key, ARGV[2], now + ARGV[1], ARGV[i + 2])
   redis.call('PEXPIRE', key, ARGV[1])
 end
+return 1
 """
 
 
@@ -98,14 +101,18 @@ class _Own:
 
 class Limits:
     def __init__(self, redis: Redis | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self._redis, self._clock = redis, clock
+        self._redis, self._clock, self._alone_until = redis, clock, 0.0
         self._own: dict[str, _Own] = {}
         self._tickets: set[Ticket] = set()
+        self._doubtful: deque[Ticket] = deque(maxlen=10_000)  # they have ended, and may still have a slot in Redis
 
     async def admit(self, ticket: Ticket, tier: Tier) -> Verdict:
         """An admitted ticket must be settled. One for no request takes no slot."""
         limits, redis = [tier.requests_per_minute, tier.tokens_per_minute, tier.concurrency], self._redis
         shared = None
+        alone = self._clock() < self._alone_until and self._own.get(ticket.tenant)  # Redis has missed some
+        if alone and (verdict := self._judge(alone, limits, ticket.amounts)).refused:
+            return verdict
         if redis:
             arguments = (*limits, *ticket.amounts, ticket.name, int(1000 * SLOT_SECONDS))
             asking = redis.later(redis.wish(ADMIT, _keys(ticket.tenant), *arguments))
@@ -114,6 +121,8 @@ class Limits:
             except asyncio.CancelledError:
                 asking.add_done_callback(lambda _: self._undo(ticket, asking))
                 raise
+            if not shared:
+                self._alone_until = self._clock() + WINDOW
             limits = [limit and max(limit // redis.servers, 1) for limit in limits]
         own = self._own.setdefault(ticket.tenant, _Own())
         verdict = Verdict(*shared) if shared else self._judge(own, limits, ticket.amounts)
@@ -123,6 +132,8 @@ class Limits:
                 window[ticket.own_second] += amount
             own.slots += bool(ticket.amounts[0])
             self._tickets.add(ticket)
+        elif redis and not shared:
+            self._doubtful.append(ticket)
         return verdict
 
     def settle(self, ticket: Ticket, used: tuple[int, int]) -> asyncio.Task[None] | None:
@@ -134,6 +145,8 @@ class Limits:
         own.slots -= bool(ticket.amounts[0])
         for window, change in zip(own.windows, changes, strict=True):
             window[int(self._clock()) if change > 0 else ticket.own_second] += change
+        if self._redis and not ticket.shared_second:
+            self._doubtful.append(ticket)
         return self._tell(ticket, changes) if ticket.shared_second else None
 
     async def beat(self) -> None:
@@ -145,15 +158,26 @@ class Limits:
                     del window[second]
             if tenant not in busy and not any(own.windows):
                 del self._own[tenant]
-        tickets = iter([ticket for ticket in self._tickets if ticket.shared_second])
-        while self._redis and (some := list(itertools.islice(tickets, 500))):
-            keys = [_keys(ticket.tenant)[2] for ticket in some]
-            await self._redis.wish(RENEW, keys, int(1000 * SLOT_SECONDS), *(ticket.name for ticket in some))
+        if not (self._redis and self._redis.up):
+            return
+        for mode, counted in (("XX", True), ("NX", False)):
+            for some in _batches([t for t in self._tickets if t.amounts[0] and bool(t.shared_second) == counted]):
+                keys, names = [_keys(ticket.tenant)[2] for ticket in some], [ticket.name for ticket in some]
+                if await self._redis.wish(RENEW, keys, int(1000 * SLOT_SECONDS), mode, *names):
+                    for ticket in some:
+                        ticket.shared_second = ticket.shared_second or 1  # a second that no window has
+        doubtful, self._doubtful = list(self._doubtful), deque(maxlen=self._doubtful.maxlen)
+        for some in _batches(doubtful):
+            if not await self._redis.wish(FREE, [_keys(t.tenant)[2] for t in some], *(t.name for t in some)):
+                self._doubtful += some
 
     def _tell(self, ticket: Ticket, changes: list[int]) -> asyncio.Task[None]:
+        async def tell(redis: Redis) -> None:
+            if not await redis.wish(SETTLE, _keys(ticket.tenant), ticket.name, ticket.shared_second, *changes):
+                self._doubtful.append(ticket)
+
         assert self._redis
-        arguments = (ticket.name, ticket.shared_second, *changes)
-        return self._redis.later(self._redis.wish(SETTLE, _keys(ticket.tenant), *arguments))
+        return self._redis.later(tell(self._redis))
 
     def _undo(self, ticket: Ticket, asked: asyncio.Task[list[int] | None]) -> None:
         """Its caller left before Redis answered."""
@@ -176,6 +200,10 @@ class Limits:
         if not refused:
             used, clear = [a + b for a, b in zip(used, amounts, strict=True)], [int(now) + WINDOW - now] * 2
         return Verdict(refused, int(1000 * wait), int(now), *used, *(int(1000 * each) for each in clear))
+
+
+def _batches(tickets: list[Ticket]) -> list[list[Ticket]]:
+    return [tickets[start : start + 500] for start in range(0, len(tickets), 500)]
 
 
 def _keys(tenant: str) -> list[str]:

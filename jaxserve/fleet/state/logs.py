@@ -41,7 +41,7 @@ class Logs(Protocol):
     """Any call can raise `Unavailable`, and those that store can raise `Overloaded`."""
 
     async def create(self, name: Name, writer: str, fields: Fields) -> bool:
-        """False if it exists. A log with the field `abandoned` is finished by `reap` if its writer stays away."""
+        """False if it exists. Once it has the field `outcome`, it is owed one `claim` or `reap`."""
         ...
 
     async def read(self, name: Name, fields: Sequence[str], start: int | None = None, taker: str = "") -> Page | None:
@@ -62,8 +62,12 @@ class Logs(Protocol):
         """With a `writer`, only if it is that one's."""
         ...
 
-    async def reap(self, orphaned_for: float) -> list[bytes]:
-        """Finishes such logs, and returns the field `abandoned` of each. No two servers get the same."""
+    async def claim(self, name: Name) -> bool:
+        """Of a finished log. True unless it has been claimed or reaped."""
+        ...
+
+    async def reap(self, orphaned_for: float) -> list[list[bytes]]:
+        """Finishes and claims the logs whose writers have stayed away. Returns each one's `outcome` and `usage`."""
         ...
 
 
@@ -101,7 +105,7 @@ class MemoryLogs:
         size, now = LOG_BYTES + sum(map(len, fields.values())), self._clock()
         self._make_room(name.tenant, size, self._quota)
         log = _Log(writer, dict(fields), now + LEASE_SECONDS, now)
-        self._logs.setdefault(name.tenant, {})[name.log] = self._open[name] = log
+        self._logs.setdefault(name.tenant, {})[name.log] = log
         self._grow(name, log, size)
         return True
 
@@ -132,8 +136,9 @@ class MemoryLogs:
         log.wanted, log.until = now if wanted else log.wanted, log.until if then == "keep" else now
         self._logs[name.tenant][name.log] = self._logs[name.tenant].pop(name.log)
         self._grow(name, log, size)
-        if then == "finish":
-            log.finished = bool(self._open.pop(name))
+        log.finished = then == "finish"
+        if "outcome" in log.fields:
+            self._open[name] = log
         return Written(now - log.wanted, log.cancelled)
 
     async def cancel(self, name: Name) -> None:
@@ -145,12 +150,15 @@ class MemoryLogs:
             self._drop(name)
         return found
 
-    async def reap(self, orphaned_for: float) -> list[bytes]:
+    async def claim(self, name: Name) -> bool:
+        return self._open.pop(name, None) is not None
+
+    async def reap(self, orphaned_for: float) -> list[list[bytes]]:
         now, reaped = self._clock(), []
         for name, log in list(self._open.items()):
-            if log.until <= now - orphaned_for and "abandoned" in log.fields:
+            if log.until <= now - orphaned_for:
                 log.finished = bool(self._open.pop(name))
-                reaped.append(log.fields["abandoned"])
+                reaped.append([log.fields["outcome"], log.fields["usage"]])
         for tenant in list(self._logs):
             while tenant in self._logs and not self._find(Name(tenant, next(iter(self._logs[tenant])))):
                 pass

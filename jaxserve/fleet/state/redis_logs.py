@@ -6,7 +6,7 @@ from typing import Any
 from jaxserve.fleet.state.logs import ENTRY_BYTES, LOG_BYTES, TTL_SECONDS, Fields, Name, Page, Then, Written, over_quota
 from jaxserve.fleet.state.redis import LEASE_SECONDS, Redis, key_of
 
-# KEYS: the log's fields, its entries, the tenant's logs by `until` and their sizes, and all logs that can be abandoned.
+# KEYS: the log's fields, its entries, the tenant's logs by `until` and their sizes, and all logs that are owed a claim.
 # A full Redis refuses a script only if its first write is one that takes memory, so each begins with such a write.
 _BOOKS = f"""
 local log, entries, order, sizes, open = unpack(KEYS)
@@ -30,7 +30,7 @@ local function has_room(size, quota, most, keep)
 end
 local function hold(ending)
   redis.call('HSET', log, '.until', ending); redis.call('ZADD', order, ending, log)
-  if redis.call('HEXISTS', log, 'abandoned') == 1 then redis.call('ZADD', open, ending, log) end
+  if redis.call('HEXISTS', log, 'outcome') == 1 then redis.call('ZADD', open, ending, log) end
   for _, key in ipairs({{log, entries}}) do redis.call('PEXPIRE', key, ttl) end
   for _, key in ipairs({{order, sizes}}) do redis.call('PEXPIRE', key, ttl + lease) end
 end
@@ -79,7 +79,7 @@ for i = 7, last do redis.call('RPUSH', entries, ARGV[i]) end
 if ARGV[3] == '1' then wanted = now end
 redis.call('HSET', log, '.wanted', wanted, unpack(ARGV, last + 1))
 grow(size); hold(ARGV[2] == 'keep' and now + lease or now)
-if ARGV[2] == 'finish' then redis.call('HSET', log, '.finished', 1); redis.call('ZREM', open, log) end
+if ARGV[2] == 'finish' then redis.call('HSET', log, '.finished', 1) end
 return {{now - wanted, cancelled and 1 or 0}}
 """
 )
@@ -94,12 +94,13 @@ drop(log)
 return 1
 """
 )
+CLAIM = "return redis.call('ZREM', KEYS[5], KEYS[1])"
 REAP = """
 local reaped = {}
 for _, log in ipairs(redis.call('ZRANGEBYSCORE', KEYS[1], 0, now - ARGV[1], 'LIMIT', 0, 1000)) do
   redis.call('ZREM', KEYS[1], log)
-  local abandoned = redis.call('HGET', log, 'abandoned')
-  if abandoned then redis.call('HSET', log, '.finished', 1); reaped[#reaped + 1] = abandoned end
+  local fields = redis.call('HMGET', log, 'outcome', 'usage')
+  if fields[1] then redis.call('HSET', log, '.finished', 1); reaped[#reaped + 1] = fields end
 end
 return reaped
 """
@@ -132,7 +133,10 @@ class RedisLogs:
     async def delete(self, name: Name, writer: str = "") -> bool:
         return bool(await self._run(DELETE, name, writer))
 
-    async def reap(self, orphaned_for: float) -> list[bytes]:
+    async def claim(self, name: Name) -> bool:
+        return bool(await self._run(CLAIM, name))
+
+    async def reap(self, orphaned_for: float) -> list[list[bytes]]:
         return await self._redis.need(REAP, [f"{self._kind}:open"], int(1000 * orphaned_for))
 
     async def _run(self, script: str, name: Name, *args: Any) -> Any:

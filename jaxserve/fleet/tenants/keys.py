@@ -19,7 +19,7 @@ class Keys:
 
     async def authenticate(self, authorization: str | None, area: Area) -> Caller:
         policy = self._policies.current
-        if area == "replica" and (authorization or "").removeprefix("Bearer ") in self._tickets:
+        if area == "lane" and (authorization or "").removeprefix("Bearer ") in self._tickets:
             return self._operator_itself()
         if not policy.has_tenants and not (area == "admin" and policy.admin_keys):
             await self._operator.authenticate(authorization, area)
@@ -39,7 +39,7 @@ class Keys:
             raise Unauthenticated("the API key is wrong")
         if area == "admin":
             raise PermissionDenied("this call needs one of the policy's `admin_keys`")
-        if area == "replica" and caller.tenant:
+        if area != "api" and caller.tenant:
             raise PermissionDenied("this call is for gateways, and needs the server's own --api-key")
         return caller
 

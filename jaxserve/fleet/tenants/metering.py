@@ -3,19 +3,30 @@
 import asyncio
 import contextlib
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import TypeVar
 
 from jaxserve.api import calls
+from jaxserve.api.http.completions import MAX_PROMPTS
 from jaxserve.api.http.errors import Refusal
 from jaxserve.fleet.journal import Journal
 from jaxserve.fleet.policy import Tier
 from jaxserve.fleet.reloading import Policies
 from jaxserve.fleet.state.limits import Limits, Ticket, Verdict
 from jaxserve.fleet.tenants.usage import Outcome, Usage, UsageLog
-from jaxserve.protocol import Backend, Encoded, EncodeRequest, Event, ModelInfo, PermissionDenied, Request, TextPair
+from jaxserve.protocol import (
+    Backend,
+    Chat,
+    Encoded,
+    EncodeRequest,
+    Event,
+    ModelInfo,
+    PermissionDenied,
+    Request,
+    TextPair,
+)
 from jaxserve.protocol.backend import Wrapper
 from jaxserve.protocol.encoding import size_of
 from jaxserve.protocol.errors import RateLimited
@@ -42,6 +53,14 @@ class _Metered(Wrapper):
     def __init__(self, backend: Backend, meter: Meter, info: ModelInfo) -> None:
         super().__init__(backend)
         self._meter, self._info = meter, info
+        self._read: deque[tuple[list[int], object]] = deque(maxlen=MAX_PROMPTS)
+
+    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
+        """A repeated request is known by its text, since an outage can change which tokenizer reads that."""
+        ids = await self.inner.tokenize(prompt, add_special_tokens=add_special_tokens)
+        if not calls.current().caller.batch:
+            self._read.append((ids, (prompt, add_special_tokens)))
+        return ids
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         """A request that is counted runs as a stream, or the tokens of one that is abandoned would go unseen."""
@@ -49,13 +68,15 @@ class _Metered(Wrapper):
         if not (request.idempotency_key or self._meter.usage.on or _is_limited(tier)):
             return self.inner.generate(_within_context(request, tier))
         guessed, wanted = request.sampling.max_tokens is None, request.stream
-        usage = Usage(request.tenant, request.request_id, self._info.model, "generate", len(request.prompt_token_ids))
+        usage = Usage(request.tenant, request.request_id, self._info.model, "generate", _given(request))
         request = _within_context(request, tier).amended(stream=True)
         if not request.idempotency_key:
             events = self._limited(request, tier, guessed, usage)
         elif tier.features.resumable_streams:
+            asked = list(request.prompt_token_ids)
+            text = next((ascii(source) for ids, source in self._read if ids == asked), None)
             events = self._meter.journal.follow(
-                request, usage, lambda r, again: self._limited(r, tier, guessed, None, again)
+                request, text, usage, lambda own, again: self._limited(own, tier, guessed, None, again)
             )
         else:
             raise PermissionDenied("idempotency keys are turned off for you; send the request without one")
@@ -99,8 +120,9 @@ class _Metered(Wrapper):
     ) -> AsyncGenerator[Event, None]:
         """Without a `record`, the journal keeps the request's usage."""
         request.check_fits(self._info.vocab_size, self._info.max_model_len)
-        budget, prompt = request.token_budget(self._info.max_model_len), len(request.prompt_token_ids)
-        tokens = prompt + request.sampling.n * (min(budget, GUESSED_OUTPUT) if guessed else budget)
+        budget, prompt = request.token_budget(self._info.max_model_len), _given(request)
+        rest = (budget - len(ids) for ids in request.output_token_ids or [()] * request.sampling.n)
+        tokens = prompt + sum(min(each, GUESSED_OUTPUT) if guessed else each for each in rest)
         if guessed and prompt < tier.tokens_per_minute:
             tokens = min(tokens, tier.tokens_per_minute)
         ticket = await self._admit(request, tier, tokens, admitted)
@@ -112,7 +134,12 @@ class _Metered(Wrapper):
                     begun, unfinished = True, unfinished - (event.finish_reason is not None)
                     if not unfinished and self._end(ticket, usage, "finished", record is not None):
                         await asyncio.sleep(0)  # Redis is told before the caller, whose next request needs the slot
-                    yield event
+                    try:
+                        yield event
+                    except GeneratorExit:
+                        if unfinished:
+                            await _count_unread(events, usage)
+                        raise
         except BaseException as error:
             left = isinstance(error, asyncio.CancelledError | GeneratorExit | TimeoutError)
             if unfinished:
@@ -133,13 +160,8 @@ class _Metered(Wrapper):
             )
         batch = calls.current().caller.batch
         ticket = Ticket(request.tenant, (int(not batch), 0 if admitted else tokens))
-        held = (
-            Tier()
-            if admitted
-            else tier.model_copy(update={"requests_per_minute": 0, "concurrency": 0})
-            if batch
-            else tier
-        )
+        waived = ("tokens_per_minute", "concurrency") * admitted + ("requests_per_minute", "concurrency") * batch
+        held = tier.model_copy(update=dict.fromkeys(waived, 0)) if waived else tier
         verdict = await self._meter.limits.admit(ticket, held)
         calls.tell(_headers(verdict, tier))
         if limit := LIMITS[verdict.refused]:
@@ -156,6 +178,21 @@ class _Metered(Wrapper):
             self._meter.usage.write(usage, outcome)
         tokens = usage.prompt_tokens + usage.completion_tokens if outcome else 0
         return self._meter.limits.settle(ticket, (ticket.amounts[0], tokens)) if ticket else None
+
+
+def _given(request: Request) -> int:
+    """Outputs that the caller supplies are computed like a prompt, and so count as one."""
+    return len(request.prompt_token_ids) + sum(map(len, request.output_token_ids))
+
+
+async def _count_unread(events: AsyncGenerator[Event, None], usage: Usage) -> None:
+    """What was generated while its caller did not read. It ends at the first event that would have to be waited for."""
+    with contextlib.suppress(Exception):
+        while True:
+            async with asyncio.timeout(0):
+                for _ in range(256):
+                    usage.add(await anext(events))
+            await asyncio.sleep(0)
 
 
 def _is_limited(tier: Tier) -> bool:
