@@ -161,10 +161,11 @@ class Scheduler:
 
     def _fill(self, step: Step, running: list[Sequence], decodes: set[Sequence], ahead_of: float) -> bool:
         """Adds these sequences, and waiting ones ahead of a priority. False if one found no page."""
-        starved, waiting = False, self._waiting
+        starved, waiting, looked_ahead_of = False, self._waiting, None
         for sequence in running:
             contended = waiting.tenants > 1 and not sequence.decoding
-            if waiting.count and not starved:
+            if waiting.count and not starved and (contended or sequence.rank[0] != looked_ahead_of):
+                looked_ahead_of = sequence.rank[0]
                 self._admit_ahead_of(sequence.rank[0], step, sequence.share.used if contended else -math.inf)
             if sequence.slot is None or sequence in self._leaving or sequence.due == self._turn + self.stages:
                 # It was preempted just now, and perhaps admitted again.
@@ -339,7 +340,7 @@ class Scheduler:
         sequence.decoding = chunk.samples and not draft
         sequence.tokens_in_flight += step.repeats * chunk.samples
         sequence.steps_in_flight += 1
-        if end > sequence.charged:
+        if self._waiting.metered and end > sequence.charged:
             sequence.share.used += min(count, end - sequence.charged) / sequence.share.weight
             sequence.charged = end
         sequence.due = self._turn + self.stages

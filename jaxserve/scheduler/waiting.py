@@ -36,6 +36,7 @@ class Waiting:
     def __init__(self, credit: int) -> None:
         self.count = 0
         self.tenants = 0  # that have unfinished sequences
+        self.metered = False  # tokens are counted only once a tenant has been seen
         self._credit, self._level = credit, 0.0
         self._shares: dict[str, Share] = {}
         self._queued: set[Share] = set()
@@ -44,6 +45,7 @@ class Waiting:
     def add(self, sequence: Sequence) -> None:
         """A new one. It gets its `share`."""
         request = sequence.request
+        self.metered |= bool(request.tenant)
         if not self.tenants:
             self._shares, self._level = {}, 0.0
         level = min((share.used for share in self._queued), default=self._level) - self._credit
