@@ -185,7 +185,8 @@ class Job:
 
         async def start() -> ModelInfo:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(looked.wait(), HEAD_START)
+                async with asyncio.timeout(HEAD_START):
+                    await looked.wait()
             return await workers.start()
 
         looked = asyncio.Event()

@@ -75,6 +75,7 @@ def test_every_metric_label_and_value_in_use_exists(server):
 def test_the_manual_lists_exactly_the_metrics_that_exist(server):
     families = re.findall(r"^# TYPE (\w+:\w+) (\w+)$", server.get("/metrics").text, re.MULTILINE)
     manual = (FOLDER.parents[1] / "docs/observability.md").read_text()
+    manual = re.sub(r"### The fleet.*?\n## ", "", manual, flags=re.DOTALL)  # tests/fleet checks those
     listed = re.findall(r"^\| `(\w+:\w+)` \| (\w+) \|", manual, re.MULTILINE)
     assert set(listed) == {(name, kind) for name, kind in families if not name.endswith("_created")}
 

@@ -10,6 +10,7 @@ from prometheus_client import generate_latest
 
 from jaxserve import SamplingParams
 from jaxserve.api import metrics
+from jaxserve.api.gate import Gate
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.layouts import wanted_layout
 from jaxserve.protocol import ConfigError
@@ -70,8 +71,8 @@ def test_each_experts_load_is_what_the_router_chose_and_reaches_the_metrics(chec
         llm.generate([ids(range(10, 40)), ids(range(50, 57))], GREEDY)
         tokens = 30 + 7 + 2 * 5  # a last token is never fed back
         np.testing.assert_array_equal(llm.expert_load(), tokens * np.c_[np.eye(3, 4), np.ones(3)])
-        meter = metrics.Metrics(metrics.Targets(1, 1), lambda: "serving")
-        meter.add(llm.backend, llm.info())
+        (gate := Gate()).open([(llm.backend, llm.info())])
+        meter = metrics.Metrics(metrics.Targets(1, 1), lambda: gate)
     assert f'jaxserve:expert_tokens_total{{expert="4",model_name="{folder}"}} {3.0 * tokens}' in (
         generate_latest(meter.registry).decode()
     )

@@ -150,7 +150,7 @@ def test_through_preemption(served, caching, monkeypatch):
 
     def preempt_and_schedule(scheduler, max_repeats):
         if len(scheduler.running) > 1 and draw.random() < 0.35:
-            scheduler._preempt_last()
+            scheduler._preempt(scheduler.running[-1])
         return schedule(scheduler, max_repeats)
 
     def dawdle_and_follow(*arguments):

@@ -157,6 +157,7 @@ class Processes:
         return self._spawn("serve", self._delay, "--grace-period=0.3", *flags, module="tests.fleet.drawn")
 
 
+@pytest.mark.slow
 def test_200_streams_outlast_kills_a_freeze_a_drain_and_a_gateway(spawn, redis_server, tmp_path):
     fleet, tokens, got = Processes(spawn, 0.1), 150, [[] for _ in range(200)]
     flags = ("--redis", redis_server.url, "--replica-timeout=1.5", "--usage-log", tmp_path / "usage")

@@ -49,6 +49,7 @@ serve.shutdown()
 """
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 def test_a_setting_is_checked_before_any_engine_starts():
     for args, cause in (
         ({"port": "1"}, "unknown setting 'port'"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -252,3 +253,14 @@ def test_a_gateway_is_not_ready_before_a_replica_is_and_says_when_all_are_gone(c
     only.kill()
     wait_until(lambda: gateway.state_of(only) == "down")
     assert (gateway.ask().status_code, gateway.get("/health").status_code) == (503, 200)
+
+
+def test_the_manual_lists_exactly_the_fleets_metrics(cluster, redis_server, pytestconfig):
+    only = cluster.replica(Drawn())
+    served = cluster.gateway(only, redis=redis_server.url).get("/metrics").text + only.get("/metrics").text
+    manual = (pytestconfig.rootpath / "docs/observability.md").read_text()
+    others, _, rest = manual.partition("### The fleet")
+    names = set(re.findall(r"^# TYPE (jaxserve:\w+)(?<!_created) ", served, re.MULTILINE))
+    assert {name for name in names if f"`{name}`" not in others} == set(
+        re.findall(r"jaxserve:\w+", rest.partition("\n## ")[0])
+    )

@@ -173,7 +173,7 @@ def events_from_proto(reply: pb.GenerateResponse, with_logprobs: bool, origin: O
             seed=reply.seed,
             fingerprint=reply.fingerprint,
             message=chats.delta_from_proto(output.message) if output.HasField("message") else None,
-            timing=_timing(output.timing) if ended and output.HasField("timing") else None,
+            timing=_timing(output.timing) if output.HasField("timing") else None,
             origin=origin,
         )
         events.append(event)

@@ -132,7 +132,8 @@ class _Health(health_pb2_grpc.HealthServicer):
             if self.stopping.is_set():  # an open watch would hold up the shutdown
                 return
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.stopping.wait(), WATCH_POLL_SECONDS)
+                async with asyncio.timeout(WATCH_POLL_SECONDS):
+                    await self.stopping.wait()
 
 
 class _Authenticate(grpc.aio.ServerInterceptor):

@@ -100,7 +100,8 @@ class Batches:
             except JaxserveError as error:
                 logger.warning("cannot look for batches: %s", error)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), LOOK_SECONDS)
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._woken.wait()
 
     def _open_batches(self) -> dict[str, Caller]:
         """Blocks. Oldest first, with their owners."""

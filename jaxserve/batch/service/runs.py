@@ -108,7 +108,8 @@ class BatchRun:
         try:
             while not computing.done():
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self.woken.wait(), WATCH_SECONDS)
+                    async with asyncio.timeout(WATCH_SECONDS):
+                        await self.woken.wait()
                 self.woken.clear()
                 if self._gate.state == "draining":
                     raise JobStopped("the server is shutting down")

@@ -55,7 +55,7 @@ class Handovers:
         )
         call, first = ask(message, metadata=self._dialer.metadata, timeout=request.timeout), lacking.start
         try:
-            while (reply := await asyncio.wait_for(call.read(), SILENCE_SECONDS)) is not grpc.aio.EOF:
+            while (reply := await _read(call)) is not grpc.aio.EOF:
                 taken = await pages.receive(first, reply.entries) if reply.entries else 0
                 first, self.pages = first + taken, self.pages + taken
                 if taken < len(reply.entries):
@@ -108,3 +108,8 @@ class Handovers:
         if len(self._channels) > MAX_CHANNELS:
             await self._channels.popitem(last=False)[1].close()
         return channel
+
+
+async def _read(call: Any) -> Any:
+    async with asyncio.timeout(SILENCE_SECONDS):
+        return await call.read()

@@ -69,7 +69,8 @@ class Fleet:
 
     async def changed(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
 
     async def ready(self) -> None:
         """Waits for a model, and briefly for the replicas that have yet to answer."""
@@ -98,7 +99,8 @@ class Fleet:
             self._tasks = {replica: task for replica, task in self._tasks.items() if not task.done()}
             self._rebuild()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._relisted.wait(), LOOK_SECONDS)
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._relisted.wait()
 
     async def close(self) -> None:
         self._shut()
