@@ -33,18 +33,18 @@ class Server:
 
 
 def jaxserve(model: str, flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
-    grpc_port, port = _free_ports(2)
+    grpc_port, port = free_ports(2)
     command = [sys.executable, "-m", "jaxserve", "serve", model, *flags]
     return _serve([*command, "--grpc-port", str(grpc_port), "--port", str(port)], port, f"{HOST}:{grpc_port}")
 
 
 def llama_server(program: Path, gguf: Path, flags: Sequence[str]) -> contextlib.AbstractContextManager[Server]:
-    (port,) = _free_ports(1)
+    (port,) = free_ports(1)
     command = [str(program), "-m", str(gguf), *flags, "--offline", "--host", HOST, "--port", str(port)]
     return _serve(command, port, f"http://{HOST}:{port}")
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import json
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from typing import Any
 import aiohttp
 import yaml
 
-from benchmarks.servers import HOST, START_SECONDS
+from benchmarks.servers import HOST, START_SECONDS, free_ports
 from jaxserve.protocol import JaxserveError
 
 Json = dict[str, Any]
@@ -32,7 +31,7 @@ class Refused(JaxserveError):
 
 class Node:
     def __init__(self, fleet: "Processes", command: Sequence[str]) -> None:
-        self._fleet, port, grpc_port = fleet, _free_port(), _free_port()
+        self._fleet, (port, grpc_port) = fleet, free_ports(2)
         self.url, self.address = f"http://{HOST}:{port}", f"{HOST}:{grpc_port}"
         self._command = [sys.executable, "-m", *command, f"--port={port}", f"--grpc-port={grpc_port}"]
         self._log = fleet.folder / f"{port}.log"
@@ -85,7 +84,7 @@ class Processes:
         self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(900))
         self.http = await self._cleanup.enter_async_context(session)
-        self.redis = f"--redis=redis://{HOST}:{(port := _free_port())}"
+        self.redis = f"--redis=redis://{HOST}:{(port := free_ports(1)[0])}"
         self.spawn(["redis-server", "--bind", HOST, "--port", str(port), "--save", ""], subprocess.DEVNULL)
         return self
 
@@ -117,8 +116,3 @@ class Processes:
 def percentiles(milliseconds: Sequence[float]) -> dict[str, float]:
     cuts = quantiles(milliseconds, n=20, method="inclusive")
     return {"p50 ms": round(cuts[9], 2), "p95 ms": round(cuts[18], 2)}
-
-
-def _free_port() -> int:
-    with socket.create_server((HOST, 0)) as free:
-        return int(free.getsockname()[1])

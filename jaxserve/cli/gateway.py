@@ -1,6 +1,5 @@
 """`jaxserve gateway` and `jaxserve key`."""
 
-import hashlib
 import secrets
 from typing import Any
 
@@ -24,5 +23,7 @@ def gateway(config: ConfigFile = None, **given: Any) -> None:
 
 def key() -> None:
     """Make an API key, and the hash that stands for it in a policy file."""
+    from jaxserve.api.access import digest
+
     new = f"jsk-{secrets.token_urlsafe(32)}"
-    print(f"key:  {new}\nhash: sha256:{hashlib.sha256(new.encode()).hexdigest()}")
+    print(f"key:  {new}\nhash: sha256:{digest(new)}")

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import hashlib
-import re
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from jaxserve.api.http.fields import Fields
-from jaxserve.protocol import Backend, Event, InvalidRequest, ModelInfo, Origin, Request, Unavailable, checks, limits
+from jaxserve.api.http.fields import Fields, integer_text
+from jaxserve.protocol import Backend, Event, InvalidRequest, ModelInfo, Origin, Request, Unavailable, limits
 
 INLINE_POSITIONS = 64  # log-probabilities at more positions than this are converted off the event loop
 BRIEF_CHARS = 1024
@@ -36,15 +35,10 @@ class Delivery:
         options.ignore("include_obfuscation")
         options.finish()
         ids, as_ids = fields.flag("return_token_ids"), fields.flag("return_tokens_as_token_ids")
-        stream, last = fields.flag("stream"), fields.take("last_event_id", _event_id, default=-1)
+        stream, last = fields.flag("stream"), fields.take("last_event_id", integer_text, -1, 2**31, default=-1)
         if last >= 0 and not (stream and fields.name("idempotency_key")):
             raise fields.refusal("last_event_id", "resumes a stream; send the same request with its idempotency key")
         return cls(stream, at_end or always, always, ids, as_ids, last)
-
-
-def _event_id(name: str, value: Any) -> int:
-    digits = isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,12}", value)
-    return checks.integer(name, int(value) if digits else value, -1, 2**31)
 
 
 def marks(origin: Origin) -> Json:

@@ -1,6 +1,7 @@
 """Reads a JSON object field by field, so that one which nobody read can be refused instead of dropped."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,12 @@ def json_object(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         checks.refuse(name, "an object", value)
     return value
+
+
+def integer_text(name: str, value: Any, low: int, high: int) -> int:
+    """A check for an integer that a query or a header gives as text."""
+    digits = isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,12}", value)
+    return checks.integer(name, int(value) if digits else value, low, high)
 
 
 class Fields:

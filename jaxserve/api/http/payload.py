@@ -127,7 +127,7 @@ def _refuse(fault: str) -> NoReturn:
 
 
 def encode_quickly(chunk: Any) -> bytes | None:
-    """`encode`'s JSON in a fifth of its time, for a chunk that is known to be small. None if it is not all ASCII."""
+    """`encode`'s JSON, but faster, for a chunk that is known to be small. None if it is not all ASCII."""
     try:
         data = orjson.dumps(chunk)
     except TypeError:  # such as a key that is a token id

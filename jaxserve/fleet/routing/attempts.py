@@ -135,11 +135,8 @@ class Attempts:
                 started_since = [each for each in usable if each.replica.since > self.deaths.first_at]
                 usable = started_since or usable * (len(usable) > 1 and self.deaths.count == DEATHS_TO_SUSPECT)
             ranks = {each: value for each in usable if each not in self._tried and (value := rank(each)) is not None}
-            best = (
-                [each for each, value in ranks.items() if value == min(ranks.values())]
-                if any(ranks.values())
-                else list(ranks)
-            )
+            lowest = min(ranks.values(), default=0)
+            best = [each for each, value in ranks.items() if value == lowest]
             now = time.monotonic()
             if best and (found := pool.choose([each for each in best if each.full_until <= now], wish)):
                 return found, []

@@ -10,6 +10,7 @@ from jaxserve.api import calls
 from jaxserve.api.grpc import chats, models, rpcs
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.grpc.wire import optional
+from jaxserve.api.http.completions import MAX_PROMPTS
 from jaxserve.fleet.broadcast import deadline_of
 from jaxserve.fleet.routing import routes
 from jaxserve.fleet.routing.attempts import Attempts
@@ -33,8 +34,6 @@ from jaxserve.protocol import (
     limits,
 )
 from jaxserve.protocol.events import whole_samples
-
-MAX_PROMPTS = 2048  # that a session remembers
 
 
 class Session:

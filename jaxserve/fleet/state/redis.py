@@ -121,7 +121,7 @@ class Redis:
                 await asyncio.gather(*(connection.disconnect() for connection in self._idle))
 
     async def _command(self, *words: Any) -> Any:
-        """On a bare connection, which takes a third of the time that the package's client and pool do."""
+        """On a bare connection, without the overhead of the package's client and pool."""
         async with self._turns:
             connection = self._idle.pop() if self._idle else self._pool.make_connection()
             try:

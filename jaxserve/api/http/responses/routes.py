@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import reprlib
 from collections.abc import AsyncGenerator
 
@@ -12,7 +11,7 @@ from jaxserve.api.gate import Gate
 from jaxserve.api.http import options, payload
 from jaxserve.api.http.errors import Refusal, error_body
 from jaxserve.api.http.exchange import Call, EventStream, route
-from jaxserve.api.http.fields import Fields
+from jaxserve.api.http.fields import Fields, integer_text
 from jaxserve.api.http.responses import items, settings
 from jaxserve.api.http.responses.items import Json
 from jaxserve.api.http.responses.job import Job
@@ -120,7 +119,7 @@ class Responses:
             return {"id": response_id, "object": "response", "deleted": True}
         query = _query(call)
         stream = query.one_of("stream", "false", "true") == "true"
-        after = query.take("starting_after", _integer, -1, INT32_MAX)
+        after = query.take("starting_after", integer_text, -1, INT32_MAX)
         query.ignore("include_obfuscation")
         query.finish()
         response = await self._response(response_id)
@@ -158,7 +157,7 @@ class Responses:
 
     async def _input_items(self, call: Call) -> Json:
         query = _query(call)
-        limit = query.take("limit", _integer, 1, MAX_PAGE_ITEMS, default=PAGE_ITEMS)
+        limit = query.take("limit", integer_text, 1, MAX_PAGE_ITEMS, default=PAGE_ITEMS)
         newest_first, after = query.one_of("order", "desc", "asc") == "desc", query.name("after")
         query.finish()
         _, listed = await self._with_items(call.request.path_params["id"])
@@ -204,7 +203,3 @@ def _query(call: Call) -> Fields:
     query = Fields({key: value for key, value in call.request.query_params.items() if value})
     query.ignore("include", "include[]", "api-version")  # a stored response has all that it was made with
     return query
-
-
-def _integer(name: str, text: str, low: int, high: int) -> int:
-    return checks.integer(name, int(text) if re.fullmatch(r"-?[0-9]{1,12}", text) else text, low, high)

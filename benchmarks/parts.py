@@ -1,0 +1,23 @@
+"""The command line of a benchmark whose parts are run one at a time, and share a file of results."""
+
+import argparse
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from pallas_kernels.native.library import instruction_sets, thread_count
+
+
+def main(package: str, parts: Collection[str], run: Callable[[str, str], object]) -> None:
+    """`run` takes a part and a model, and returns the figures."""
+    parser = argparse.ArgumentParser(prog=f"python -m {package}")
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--output", type=Path, help="a JSON file, in which this part's figures are replaced")
+    given = parser.parse_args()
+    figures = run(given.part, given.model)
+    print(json.dumps(figures, indent=1))
+    if given.output:
+        others = json.loads(given.output.read_text()) if given.output.exists() else {}
+        setting = {"model": given.model, "cpu": f"{thread_count()} cores, {instruction_sets()[-1]}"}
+        given.output.write_text(json.dumps(others | setting | {given.part: figures}, indent=1) + "\n")
