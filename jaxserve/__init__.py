@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxserve.engine.explain import explain
     from jaxserve.engine.llm import LLM, AsyncLLM
     from jaxserve.engine.saving import save_checkpoint
+    from jaxserve.evaluation.run import evaluate
     from jaxserve.jobs import RayStage, batch_status, merge_batches, run_batch
     from jaxserve.protocol import JaxserveError, Message, SamplingParams, StructuredOutputsParams, ToolCall
     from jaxserve.protocol.outputs import CompletionOutput, RequestOutput
@@ -33,6 +34,7 @@ __all__ = [
     "ToolCall",
     "batch_status",
     "compare",
+    "evaluate",
     "explain",
     "merge_batches",
     "run_batch",
@@ -54,6 +56,7 @@ _HOMES = {
     "ToolCall": "jaxserve.protocol",
     **dict.fromkeys(("RayStage", "batch_status", "merge_batches", "run_batch"), "jaxserve.jobs"),
     "compare": "jaxserve.engine.compare",
+    "evaluate": "jaxserve.evaluation.run",
     "explain": "jaxserve.engine.explain",
     "save_checkpoint": "jaxserve.engine.saving",
     "simulate_devices": "sharding",

@@ -11,6 +11,7 @@ from jaxserve.cli import terminal
 from jaxserve.cli.batch import batch, batch_merge, batch_status, kafka
 from jaxserve.cli.bench import bench
 from jaxserve.cli.convert import convert
+from jaxserve.cli.eval import eval
 from jaxserve.cli.gateway import gateway, key
 from jaxserve.cli.plan import plan
 from jaxserve.cli.selftest import selftest
@@ -29,6 +30,7 @@ COMMANDS = (
     batch_merge,
     kafka,
     bench,
+    eval,
     plan,
     convert,
     selftest,

@@ -15,6 +15,7 @@ from jaxserve.cli.settings import (
     settings_of,
 )
 from jaxserve.engine.config import EngineConfig
+from jaxserve.evaluation.settings import EvalSettings
 from jaxserve.fleet.settings import FleetConfig, GatewayConfig
 
 REGENERATE = "python -m jaxserve.cli.reference > docs/reference.md"
@@ -43,6 +44,8 @@ a job's shards. | |
 engine and process, or connection |
 | `jaxserve bench [--json]` | Measures a running server. `--server` can also be an OpenAI-style URL. | connection, \
 workload |
+| `jaxserve eval MODEL SUITE [--baseline FILE] [--output FILE] [--prometheus FILE] [--pushgateway URL] [--json]` | \
+[Scores a model](eval.md), and fails on a regression. | evaluation; engine and process, or connection |
 | `jaxserve selftest [--kernels NAME] [--dtype TYPE] [--json]` | Compares every kernel with the reference on this \
 device, and times it. Fails if one does. | |
 | `jaxserve plan MODEL [--hardware KIND:COUNT] [--output FILE] [--json]` | Ranks the ways to shard a model, from its \
@@ -68,6 +71,7 @@ SECTIONS = {
     "Sampling": (SamplingFlags, ""),
     "Connection": (ConnectionFlags, ""),
     "Workload": (WorkloadFlags, ""),
+    "Evaluation": (EvalSettings, "Each is also a keyword of `evaluate`.\n\n"),
     "Rows": (RowSettings, "These and the next four groups are also keywords of `run_batch`.\n\n"),
     "Input": (InputSettings, ""),
     "Run": (RunSettings, ""),
