@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxserve.batch.reading.files import shared_start
 from jaxserve.evaluation.examples import Context, Example
@@ -39,11 +39,12 @@ class Planner:
             return self._answer(await self._tokens(example.context, None), example.max_tokens or 0)
         # A token can span the end of the context, so each continuation is tokenized with it. Scoring starts at the
         # first token on which any two differ: from one place for all, their likelihoods can be compared.
-        context = await self._tokens(example.context, "")
+        read = example.context.text.rstrip(" ")  # a last space belongs to the next word, wherever it is written
+        context = await self._tokens(replace(example.context, text=read), "")
         wholes = [await self._tokens(example.context, text) for text in example.continuations]
         start = shared_start([context, *wholes])
         if example.kind == "perplexity":
-            return await self._text(wholes[0], start, example)
+            return await self._text(wholes[0], start, example.context.text + example.continuations[0], read)
         if not start:
             raise InvalidRequest(
                 "the prompt shares its first token with a choice, and nothing predicts that; extend it"
@@ -61,11 +62,11 @@ class Planner:
             )
         return Plan([Pass(ids, None)])
 
-    async def _text(self, ids: Sequence[int], start: int, example: Example) -> Plan:
-        size = len(example.continuations[0].encode())
+    async def _text(self, ids: Sequence[int], start: int, whole: str, read: str) -> Plan:
+        """`whole` is the text of `ids`, and `read` is its part before `start`."""
         if not start:  # the tokenizer writes no BOS, so nothing predicts the first token
-            first = await self._backend.detokenize(ids[:1])
-            start, size = 1, size - len(first.replace("\ufffd", "?").encode()) + len(example.context.text.encode())
+            start, read = 1, (await self._backend.detokenize(ids[:1])).replace("\ufffd", "?")
+        size = len(whole.encode()) - len(read.encode())
         if len(ids) <= start:
             raise InvalidRequest("the text has no token that follows another, so none can be scored; extend it")
         advice = f"give --window {self._info.max_model_len - 1} or less, to the baseline's run too"

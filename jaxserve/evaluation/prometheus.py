@@ -1,12 +1,14 @@
 """A report's figures as Prometheus text, for a textfile collector or a Pushgateway."""
 
 import base64
+from collections import Counter
 from datetime import datetime
 
 import httpx
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from jaxserve.api import network
+from jaxserve.evaluation.baseline import RELATIVE
 from jaxserve.evaluation.endpoint import shown
 from jaxserve.evaluation.report import METRICS, Report
 from jaxserve.protocol import Unavailable
@@ -35,13 +37,15 @@ def exposition(report: Report) -> str:
             put("examples", "Examples that were scored.", count, task=task, kind=kind)
     if comparison := report.comparison:
         put("regressions", "Metrics that are worse than their tolerance allows.", len(report.regressions))
+        flips = Counter((flip.task, flip.metric, flip.correct) for flip in comparison.flips)
         for change in comparison.changes:
             labels = {"task": change.task, "metric": change.metric}
             put("baseline", "A metric's value in the baseline.", change.baseline, **labels)
             put("regressed", "1 if a metric is worse than its tolerance allows.", change.regressed, **labels)
-        for to, correct in (("wrong", False), ("right", True)):
-            count = len({(flip.where, flip.id) for flip in comparison.flips if flip.correct == correct})
-            put("flipped_examples", "Examples with another mark than in the baseline.", count, to=to)
+            if change.metric not in RELATIVE:
+                for to, correct in (("wrong", False), ("right", True)):
+                    count = flips[change.task, change.metric, correct]
+                    put("flipped_examples", "Examples with another mark than in the baseline.", count, to=to, **labels)
     return generate_latest(registry).decode()
 
 

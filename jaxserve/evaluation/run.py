@@ -75,4 +75,6 @@ class Evaluation:
             tasks={task: scores_of(found) for task, found in tasks.items()},
             examples=results,
         )
-        return replace(report, comparison=self._baseline and compare(report, self._baseline, self._tolerances))
+        if self._baseline is None:
+            return report
+        return replace(report, comparison=compare(report, self._baseline, self._tolerances))
