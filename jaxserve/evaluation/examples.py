@@ -3,8 +3,10 @@
 import difflib
 import hashlib
 import json
+import math
 import re
 import string
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -65,8 +67,8 @@ class Example:
 
 
 def example_of(row: Mapping[str, Any], where: str, settings: EvalSettings) -> Example:
-    """Raises `InvalidRequest`. A null is an absent key, as tables write one."""
-    row = {key: value for key, value in row.items() if value is not None}
+    """Raises `InvalidRequest`."""
+    row = {key: plain for key, value in row.items() if (plain := _untabled(value)) is not None}
     _refuse_misspelling(row)
     answered = "answer" in row or "answers" in row
     kind = "multiple_choice" if "choices" in row else "exact_match" if answered else "perplexity"
@@ -91,6 +93,13 @@ def example_of(row: Mapping[str, Any], where: str, settings: EvalSettings) -> Ex
     return Example(where=where, id=label or None, task=task or DEFAULT_TASK, kind=kind, context=context, **own)
 
 
+def _untabled(value: Any) -> Any:
+    """Mixed kinds leave gaps in a data frame. It writes those as null or NaN, and the integers beside them as 8.0."""
+    if not isinstance(value, float):
+        return value
+    return None if math.isnan(value) else int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
 def _refuse_misspelling(row: Mapping[str, Any]) -> None:
     """Other keys are let be, but a line without its `choices` would pass for another kind."""
     for key in row:
@@ -105,7 +114,8 @@ def _listed(row: Mapping[str, Any]) -> str:
 
 
 def _name(name: str, value: Any) -> str:
-    return checks.text(name, str(value) if type(value) is int else value, limits.MAX_NAME_CHARS).strip()
+    text = checks.text(name, str(value) if type(value) is int else value, limits.MAX_NAME_CHARS)
+    return unicodedata.normalize("NFKC", text).strip()
 
 
 def _filled(name: str, value: Any) -> str:
@@ -159,7 +169,7 @@ def _choices(row: Mapping[str, Any], context: Context) -> dict[str, Any]:
 
 
 def _index(answer: Any, choices: tuple[str, ...]) -> int:
-    if type(answer) in (int, float) and answer in range(len(choices)):  # a table with gaps writes 1 as 1.0
+    if type(answer) in (int, float) and answer in range(len(choices)):
         return int(answer)
     if isinstance(answer, str):
         for names in ([choice.strip() for choice in choices], list(string.ascii_uppercase[: len(choices)])):
@@ -173,6 +183,8 @@ def _matching(row: Mapping[str, Any], context: Context, settings: EvalSettings) 
     if not isinstance(normalize, str) or normalize not in NORMALIZERS:
         checks.refuse("normalize", f"one of {', '.join(NORMALIZERS)}", normalize)
     answers = tuple(_spelled(answer) for answer in _answers(row))
+    if normalize != "strip":
+        answers = tuple(unicodedata.normalize("NFC", answer) for answer in answers)
     for answer in answers:
         if not NORMALIZERS[normalize](answer):
             raise InvalidRequest(f"normalize={normalize} leaves nothing of the answer {answer[:40]!r}; try strip")

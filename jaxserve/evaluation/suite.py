@@ -10,6 +10,7 @@ from jaxserve.batch.reading import files
 from jaxserve.batch.reading.records import Record
 from jaxserve.batch.reading.text import read_json
 from jaxserve.batch.storage import Place
+from jaxserve.evaluation.answers import basic
 from jaxserve.evaluation.examples import KEYS, Example, example_of
 from jaxserve.evaluation.settings import EvalSettings
 from jaxserve.protocol import ConfigError, InvalidRequest
@@ -50,8 +51,12 @@ def read_suite(path: str | os.PathLike[str], settings: EvalSettings) -> Suite:
         raise ConfigError("\n".join(faults[:FAULTS_SHOWN] + more))
     if not examples:
         raise ConfigError(f'{name} has no examples; write one a line, such as {{"prompt": "2 + 2 =", "answer": "4"}}')
-    if (tasks := len({example.task for example in examples})) > MAX_TASKS:
-        raise ConfigError(f"{name} has {tasks} tasks; the limit is {MAX_TASKS}. To name one example, use id")
+    if len(tasks := sorted({example.task for example in examples})) > MAX_TASKS:
+        raise ConfigError(f"{name} has {len(tasks)} tasks; the limit is {MAX_TASKS}. To name one example, use id")
+    spellings: dict[str, str] = {}
+    for task in tasks:
+        if (other := spellings.setdefault(basic(task), task)) != task:
+            logger.warning("%s has the tasks %r and %r, which are scored apart", name, other, task)
     if ignored := ignored - {"metadata"}:
         logger.warning("%s has keys that are not used: %s", name, ", ".join(repr(k[:40]) for k in sorted(ignored)[:10]))
     return Suite(name, tuple(file.place for file in found), tuple(examples))

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+from tokenizers import Tokenizer
+
 from jaxserve.protocol import Chat, Event, Logprob, MessageDelta
 from tests.scripted import INFO, ScriptedBackend
 
@@ -49,6 +51,28 @@ class Words(ScriptedBackend):
 
     def _scored(self, token):
         return {token: Logprob(-self.costs.get(self.pieces[token], self.cost), 1, self.pieces[token])}
+
+
+class Recorded(Words):
+    """A tiny family's real tokenizer, with what transformers gave its prompts. Any other token costs 99 nats."""
+
+    def __init__(self, folder, cases):
+        super().__init__()
+        self.tokenizer, self.known = Tokenizer.from_file(f"{folder}/tokenizer.json"), {}
+        for case in cases:
+            ids = tuple(case["prompt_token_ids"])
+            self.known |= {ids[: end + 1]: logprob for end, logprob in enumerate(case["prompt_logprobs"])}
+
+    async def tokenize(self, prompt, *, add_special_tokens=True):
+        return self.tokenizer.encode(prompt).ids
+
+    async def detokenize(self, token_ids, *, skip_special_tokens=False):
+        return self.tokenizer.decode(list(token_ids))
+
+    async def generate(self, request):
+        ids = request.prompt_token_ids
+        scores = [{ids[end]: Logprob(self.known.get(ids[: end + 1], -99), 1, "")} for end in range(1, len(ids))]
+        yield Event(index=0, offset=0, token_ids=(), text="", finish_reason="length", prompt_logprobs=(None, *scores))
 
 
 def trusted():

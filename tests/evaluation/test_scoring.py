@@ -17,8 +17,9 @@ from jaxserve.protocol import (
     Origin,
     Unavailable,
 )
+from jaxserve.protocol.frontend import Frontend
 from tests import references
-from tests.evaluation.models import Words
+from tests.evaluation.models import Recorded, Words
 from tests.scripted import ScriptedBackend, ScriptedEncoder
 
 USER = [{"role": "user", "content": "Hi"}]
@@ -177,11 +178,20 @@ def test_mistaken_calls_are_named(score):
         evaluate("a/model", "suite.jsonl")
 
 
-def test_a_real_engine_scores_as_transformers_does(checkpoint, suite):
+def replayed(folder):
+    return Frontend(Recorded(folder, references.load("llama3")["cases"]))
+
+
+def computed(folder):
     from tests.engines import lazy_llm
 
+    return lazy_llm(folder, dtype="float32")
+
+
+@pytest.mark.parametrize("model", [replayed, pytest.param(computed, marks=pytest.mark.slow)])
+def test_with_a_real_tokenizer_the_scores_are_those_of_transformers(checkpoint, suite, model):
     short, _, long = references.load("llama3")["cases"]
-    with lazy_llm(checkpoint("llama3"), dtype="float32") as llm:
+    with model(checkpoint("llama3")) as llm:
         asked = len(llm.tokenize("The capital of"))
         choice = {"prompt": "The capital of ", "choices": ["France is", "Spain is"], "answer": 0}
         report = evaluate(llm, suite({"text": long["prompt"]}, choice))

@@ -88,6 +88,26 @@ def test_a_suite_has_limits(suite, monkeypatch, limit):
         read(suite(TEXT, TEXT | {"task": "other"}))
 
 
+def test_a_data_frames_gaps_and_floats_and_a_macs_accents_change_nothing(suite):
+    typed = ASKED | {"task": "caf\xe9", "answer": "\xe9", "max_tokens": 8}
+    exported = ASKED | {
+        "task": "cafe\u0301",
+        "answer": "e\u0301",
+        "max_tokens": 8.0,
+        "choices": float("nan"),
+        "id": 1.0,
+    }
+    assert read(suite(exported)).digest == read(suite(typed)).digest
+
+
+def test_unused_keys_and_tasks_that_look_alike_are_warned_of(suite, caplog):
+    read(suite(TEXT | {"task": "Sums", "url": "", "metadata": {}}, TEXT | {"task": "sums."}))
+    assert caplog.messages == [
+        "suite.jsonl has the tasks 'Sums' and 'sums.', which are scored apart",
+        "suite.jsonl has keys that are not used: 'url'",
+    ]
+
+
 def test_an_empty_suite_is_refused(suite):
     with pytest.raises(ConfigError, match="has no examples"):
         read(suite(""))
