@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jaxserve.engine.saving import save_checkpoint
     from jaxserve.evaluation.run import evaluate
     from jaxserve.jobs import RayStage, batch_status, merge_batches, run_batch
-    from jaxserve.protocol import JaxserveError, Message, SamplingParams, StructuredOutputsParams, ToolCall
+    from jaxserve.protocol import JaxserveError, LoRARequest, Message, SamplingParams, StructuredOutputsParams, ToolCall
     from jaxserve.protocol.outputs import CompletionOutput, RequestOutput
     from sharding import simulate_devices
 
@@ -26,6 +26,7 @@ __all__ = [
     "Client",
     "CompletionOutput",
     "JaxserveError",
+    "LoRARequest",
     "Message",
     "RayStage",
     "RequestOutput",
@@ -49,6 +50,7 @@ _HOMES = {
     "Client": "jaxserve.api.grpc.client",
     "CompletionOutput": "jaxserve.protocol.outputs",
     "JaxserveError": "jaxserve.protocol",
+    "LoRARequest": "jaxserve.protocol",
     "Message": "jaxserve.protocol",
     "RequestOutput": "jaxserve.protocol.outputs",
     "SamplingParams": "jaxserve.protocol",

@@ -151,12 +151,21 @@ class EngineConfig:
         "Texts or lists of chat messages by name, computed at start-up and never evicted. As a flag, in JSON.",
         also=lambda value: isinstance(value, Mapping),
     )
+    enable_lora: bool = setting(False, bool, "Make room for LoRA adapters, which can then be loaded with no compile.")
+    lora_modules: Any = setting(
+        None,
+        list,
+        "An adapter to load at the start, as `NAME=PATH`. Can be repeated, and implies `--enable-lora`.",
+        also=lambda value: isinstance(value, Mapping | tuple),
+    )
+    max_loras: int = setting(8, int, "Most adapters loaded at once. Any of them can share a step.", high=1024)
+    max_lora_rank: int = setting(16, int, "Highest rank of an adapter.", high=512)
     max_decode_steps: int = setting(16, int, "Most decode steps in one call to the device.", high=256)
     speculate: str | None = setting(
         None,
         str,
-        "Draft tokens and check several in one step: `ngram` looks them up in the sequence, and a smaller model of the "
-        "same vocabulary draws them. It changes no token.",
+        "Draft tokens and check several in one step: `ngram` looks them up in the sequence, and an EAGLE-3 head or a "
+        "smaller model of the same vocabulary draws them. It changes no token.",
         also=lambda value: isinstance(value, os.PathLike),
     )
     num_speculative_tokens: int = setting(
@@ -201,6 +210,10 @@ class EngineConfig:
             raise ConfigError(
                 f"master_addr must be host 0's name or IP address, with no port; got {self.master_addr!r}"
             )
+
+    @property
+    def serves_adapters(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
 
     @property
     def axis_sizes(self) -> dict[str, int]:

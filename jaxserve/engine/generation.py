@@ -20,7 +20,7 @@ from jaxserve.protocol import (
     TokenLogprobs,
 )
 from jaxserve.protocol.events import MIN_LOGPROB
-from jaxserve.protocol.step import ChunkResult, Score
+from jaxserve.protocol.step import NO_ADAPTER, ChunkResult, Score
 from jaxserve.scheduler import Sequence
 from jaxserve.text import TextStream, Tokenizer
 from jaxserve.text.guide import Ahead, Guide
@@ -68,8 +68,8 @@ def namespace_of(request: Request, info: ModelInfo) -> bytes:
 class Generation:
     """Built in the caller's thread, and from then on touched only by the engine's."""
 
-    def __init__(self, request: Request, info: ModelInfo, tokenizer: Tokenizer) -> None:
-        self.request, self._tokenizer, self._fingerprint = request, tokenizer, info.fingerprint
+    def __init__(self, request: Request, info: ModelInfo, tokenizer: Tokenizer, adapter: int = NO_ADAPTER) -> None:
+        self.request, self.adapter, self._tokenizer, self._fingerprint = request, adapter, tokenizer, info.fingerprint
         sampling, prompt = request.sampling, request.prompt_token_ids
         self._seed = secrets.randbits(53) if sampling.seed is None else sampling.seed  # 53 bits survive any JSON reader
         self._eos = frozenset(() if sampling.ignore_eos else info.eos_token_ids)
@@ -80,7 +80,7 @@ class Generation:
         namespace, budget = namespace_of(request, info), request.token_budget(info.max_model_len)
         self.samples = [
             Sample(
-                Sequence(request, i, self._seed, budget, namespace, owner=self),
+                Sequence(request, i, self._seed, budget, namespace, adapter=adapter, owner=self),
                 TextStream(tokenizer, prompt, sampling),
                 tokenizer.turns.parser(request, self._seed, i) if request.turn else None,
             )

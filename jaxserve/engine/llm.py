@@ -10,13 +10,14 @@ from typing import Any, Self
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxserve.engine.adapters import Source
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.given import given_model
 from jaxserve.engine.local import LocalEngine
 from jaxserve.engine.opening import Engine, open_engine
 from jaxserve.engine.source import open_source
 from jaxserve.models.in_memory import Rename
-from jaxserve.protocol import ConfigError
+from jaxserve.protocol import AdapterInfo, ConfigError
 from jaxserve.protocol.frontend import AsyncFrontend, Frontend
 from sharding import Layout, profiling
 
@@ -56,6 +57,14 @@ class _InProcess:
     def layout(self) -> Layout:
         """The mesh and rules in use. It prints as a line, and shows as a table in Jupyter."""
         return self.backend.layout
+
+    @property
+    def asleep(self) -> bool:
+        return self.backend.asleep
+
+    def adapters(self) -> tuple[AdapterInfo, ...]:
+        """Those that are loaded."""
+        return self.backend.adapters()
 
     def expert_load(self) -> np.ndarray:
         """int64 `[layers with experts, experts]`: the tokens routed to each since this layout was loaded."""
@@ -99,6 +108,35 @@ class LLM(Frontend, _InProcess):  # type: ignore[misc]
         """
         self._reshard(mesh, rules, expert_dispatch, overlap_collectives, lambda: False)
 
+    def load_adapter(self, name: str, source: Source, *, tenant: str = "", replace: bool = False) -> AdapterInfo:
+        """Serves a LoRA adapter in PEFT's format, from a folder or a hub id, to requests with `lora_request=name`.
+
+        The engine needs `enable_lora`. Requests that are running on a replaced adapter end on it.
+        """
+        return self.backend.load_adapter(name, source, tenant=tenant, replace=replace)
+
+    def unload_adapter(self, name: str) -> None:
+        """New requests for it are refused at once. It returns when the running ones have ended."""
+        self.backend.unload_adapter(name)
+
+    def update_weights(self, weights: Any, *, rename: Rename = None) -> str:
+        """Serves other weights of the same model, with no compile, and returns the new fingerprint.
+
+        `weights` is a folder, a hub id, or arrays as `from_weights` takes them. Running requests end on the old
+        weights, and new ones wait. If the new weights cannot be used, the old ones serve on.
+        """
+        return self.backend.update_weights(weights, rename=rename)
+
+    def sleep(self) -> None:
+        """Frees the devices' memory once running requests have ended. Until `wake`, requests raise `Unavailable`."""
+        self.backend.sleep()
+
+    def wake(self) -> None:
+        """Takes the devices' memory back. It compiles nothing."""
+        self.backend.wake()
+
+    wake_up = wake  # vLLM's name
+
 
 class AsyncLLM(AsyncFrontend, _InProcess):  # type: ignore[misc]
     """`LLM` for asyncio. Loading blocks; to keep a loop running meanwhile, build it with `asyncio.to_thread`."""
@@ -118,3 +156,21 @@ class AsyncLLM(AsyncFrontend, _InProcess):  # type: ignore[misc]
             await asyncio.to_thread(self._reshard, mesh, rules, expert_dispatch, overlap_collectives, cancelled.is_set)
         finally:
             cancelled.set()
+
+    async def load_adapter(self, name: str, source: Source, *, tenant: str = "", replace: bool = False) -> AdapterInfo:
+        """See `LLM.load_adapter`. This and the changes below go on to their end if they are cancelled."""
+        return await asyncio.to_thread(self.backend.load_adapter, name, source, tenant=tenant, replace=replace)
+
+    async def unload_adapter(self, name: str) -> None:
+        await asyncio.to_thread(self.backend.unload_adapter, name)
+
+    async def update_weights(self, weights: Any, *, rename: Rename = None) -> str:
+        return await asyncio.to_thread(self.backend.update_weights, weights, rename=rename)
+
+    async def sleep(self) -> None:
+        await asyncio.to_thread(self.backend.sleep)
+
+    async def wake(self) -> None:
+        await asyncio.to_thread(self.backend.wake)
+
+    wake_up = wake

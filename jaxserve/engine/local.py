@@ -1,32 +1,29 @@
-"""The engine as a `Backend`: admission, deadlines, and changes of layout."""
+"""The engine as a `Backend`: admission and deadlines."""
 
 import asyncio
 import atexit
 import contextlib
 import math
-import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
-from jaxserve.engine import layouts
+from jaxserve.engine.adapters import open_modules, version_for
 from jaxserve.engine.admission import MIN_QUEUED_TOKENS, QueueRoom
-from jaxserve.engine.config import SHORT_FOR, EngineConfig
+from jaxserve.engine.changes import Changing
+from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.generation import Generation
 from jaxserve.engine.listeners import Events, Listeners
 from jaxserve.engine.loop import Loop
 from jaxserve.engine.source import ModelSource
 from jaxserve.engine.speculation.drafter import Drafter
 from jaxserve.engine.speculation.opening import open_drafter
-from jaxserve.engine.startup import Parts, new_scheduler, start
-from jaxserve.engine.tiers import settings as tier_settings
+from jaxserve.engine.startup import Parts, start
 from jaxserve.engine.tiers.cache import open_tiers
 from jaxserve.engine.tiers.handover import Handover
-from jaxserve.engine.tiers.pinned import pin
 from jaxserve.engine.tokenizing import Tokenizing
 from jaxserve.protocol import (
     ConfigError,
@@ -34,7 +31,6 @@ from jaxserve.protocol import (
     Event,
     InvalidRequest,
     JaxserveError,
-    Overloaded,
     Request,
     Stats,
     tracing,
@@ -49,10 +45,9 @@ if TYPE_CHECKING:
     from jaxserve.engine.hosts.group import Group
 
 
-class LocalEngine(Tokenizing):
+class LocalEngine(Tokenizing, Changing):
     """Loads a model and serves it from a thread of its own until it is closed or dropped."""
 
-    parts: Parts
     jump_forward = True  # it changes no token; the tests and the benchmark compare with it off
 
     def __init__(
@@ -66,6 +61,7 @@ class LocalEngine(Tokenizing):
     ) -> None:
         """On several hosts this returns only on the leader. `group` is for a caller that handles its signals."""
         several_hosts = parts is None and ((config.nnodes or 1) > 1 or devices.hosts_joined() > 1)
+        super().__init__([] if config.node_rank else open_modules(config))
         drafter = drafter or open_drafter(config, source, several_hosts)
         if several_hosts:
             from jaxserve.engine.hosts import launch
@@ -77,15 +73,15 @@ class LocalEngine(Tokenizing):
             self.tiers = open_tiers(config)
             if self.tiers:
                 on_failure.callback(self.tiers.close)
-            parts = parts or start(config, source)
+            parts = parts or start(config, source, taps=drafter.taps)
             on_failure.callback(parts.runner.close)
             if group:  # the followers are waiting for calls by now
                 on_failure.push(lambda _, error, __: group.fail(f"host 0: {error}", isinstance(error, ConfigError)))
-            self._fill_cache(config, parts)
+            self._fill(config, parts)
             on_failure.pop_all()
-        self._lock, self._listeners, self._room = threading.Lock(), Listeners(), QueueRoom(0)
+        self._listeners, self._room, self._tokenizer = Listeners(), QueueRoom(0), parts.tokenizer
+        self._grammars = Grammars(parts.tokenizer, parts.info.vocab_size, parts.info.eos_token_ids)
         self._adopt(config, parts)
-        self._resharding: object | None = None  # stands for the call that is under way
         timeout = config.step_timeout
         self._loop = Loop(parts.scheduler, parts.runner, self._listeners, timeout, group, drafter, self.tiers)
         # This also runs at exit, where a thread still inside XLA would crash the interpreter.
@@ -94,31 +90,18 @@ class LocalEngine(Tokenizing):
             atexit.register(self._stop)
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        return tracing.generation(self._generate(request), request, self._info)
+        loaded = self._adapters.get(request.adapter)
+        return tracing.generation(self._generate(request), request, loaded.info(self._info) if loaded else self._info)
 
     async def _generate(self, request: Request) -> AsyncGenerator[Event, None]:
-        loop, unfinished, info = asyncio.get_running_loop(), request.sampling.n, self._info
+        loop, unfinished = asyncio.get_running_loop(), request.sampling.n
         deadline = loop.time() + (math.inf if request.timeout is None else request.timeout)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._room.release, request, self._reserve(request))
-            generation = Generation(request, info, self._tokenizer)
-            tools = request.turn and request.turn.tools
-            if tools or request.sampling.structured_outputs or any(request.output_token_ids):
-                async with within(request.timeout):
-                    await asyncio.wrap_future(COMPILES.submit(self._prepare, generation))
-            if self.tiers:
-                async with within(request.timeout):
-                    await self.tiers.fetch(generation.samples[-1].sequence)
-            events = cleanup.enter_context(self._listeners.listen(generation))
-            if self._loop.ended.is_set() or self.failure():
-                raise self._loop.why_ended()
+            generation, events = await self._submit(request, cleanup)
+            cleanup.callback(self._loop.cancel, generation)
             if deadline < math.inf:
                 cleanup.callback(loop.call_at(deadline, self._expire, generation, events).cancel)
-            with self._lock:
-                if self._resharding or self._info is not info:
-                    raise Overloaded("the engine is changing its layout; retry shortly")
-                self._loop.submit(generation)
-            cleanup.callback(self._loop.cancel, generation)
             while unfinished:
                 event = await events.get()
                 if isinstance(event, JaxserveError):
@@ -131,7 +114,8 @@ class LocalEngine(Tokenizing):
         if not self._config.kv_role or not self.tiers:
             return None
         request.check_fits(self._info.vocab_size, self._info.max_model_len)
-        return Handover(request, self.parts, self.tiers, self._loop)
+        parts = self.parts
+        return Handover(request, version_for(request, parts.info, self._adapters).info, parts, self.tiers, self._loop)
 
     @property
     def role(self) -> str:
@@ -160,67 +144,34 @@ class LocalEngine(Tokenizing):
             )
         return load
 
-    def reshard(self, cancelled: Callable[[], bool] = lambda: False, **settings: Any) -> None:
-        """Blocks. The old weights stay on the devices until the new layout is ready, but the old pool makes room."""
-        if jax.process_count() > 1:
-            raise ConfigError(
-                f"reshard works within one host, and this engine spans {jax.process_count()}, each with only its own "
-                "shards; restart the group with the new mesh"
-            )
-        settings = dict.fromkeys(SHORT_FOR) | {"enable_expert_parallel": False} | settings
-        config = replace(self._config, **settings)
-        if source := self.parts.resident:  # what is refused here costs no cached page
-            layouts.place(layouts.wanted_layout(config), config, source.config, source.dtype, weigh=False)
-        call, emptied = object(), threading.Event()
-        new: Parts | None = None
-
-        def make_room() -> None:
-            if self.tiers:
-                self.tiers.save()
-            self.parts.runner.expert_load.read()
-            self.parts.runner.executor.free_state()
-            emptied.set()
-
-        def resume() -> None:
-            """In the engine's thread, where no interrupt can leave it half done."""
-            if new:
-                self.parts.runner.close()
-                self._adopt(config, new)
-            elif emptied.is_set():
-                self.parts.runner.executor.renew_state()
-                self.parts = replace(self.parts, scheduler=new_scheduler(self.parts.runner, config))
-                self._fill_cache(self._config, self.parts)
-            if emptied.is_set():
-                self._loop.switch(self.parts.scheduler, self.parts.runner)
-            if self._resharding is call:
-                self._resharding = None
-
-        try:
-            with self._lock:
-                if self._resharding:
-                    raise ConfigError("another reshard of this engine is under way; wait for it")
-                self._resharding = call
-            self._loop.drain()
-            self._loop.call(make_room)
-            started = start(config, self.parts.resident)
-            try:
-                self._fill_cache(config, started)
-                new = None if cancelled() else started
-            finally:
-                if not new:
-                    started.runner.close()
-        finally:
-            self._loop.call(resume)
-
-    def _fill_cache(self, config: EngineConfig, parts: Parts) -> None:
-        """Puts the tiers under a new pool, and the pinned prefixes into it."""
-        if self.tiers:
-            self.tiers.attach(parts.scheduler, parts.runner)
-        self._pinned = pin(tier_settings.prefixes(config.pinned_prefixes), parts, self.tiers)
+    async def _submit(self, request: Request, cleanup: contextlib.ExitStack) -> tuple[Generation, Events]:
+        """If the weights or its adapter change while it is prepared, it is prepared again. Most never yield here."""
+        tools = request.turn and request.turn.tools
+        async with within(request.timeout):
+            while True:
+                if updating := self._updating:
+                    await asyncio.wrap_future(updating)
+                self._refuse_if_away()
+                info, loaded = self._info, self._adapters
+                version = version_for(request, info, loaded)
+                generation = Generation(request, version.info, self._tokenizer, version.place)
+                if tools or request.sampling.structured_outputs or any(request.output_token_ids):
+                    await asyncio.wrap_future(COMPILES.submit(self._prepare, generation))
+                if self.tiers:
+                    await self.tiers.fetch(generation.samples[-1].sequence)
+                events = cleanup.enter_context(self._listeners.listen(generation))
+                if self._loop.ended.is_set() or self.failure():
+                    raise self._loop.why_ended()
+                with self._lock:
+                    self._refuse_if_away()
+                    same = self._info is info and self._adapters.get(request.adapter) is loaded.get(request.adapter)
+                    if same and not self._updating:
+                        self._loop.submit(generation)
+                        return generation, events
+                request.check_fits(self._info.vocab_size, self._info.max_model_len)  # a new layout may hold less
 
     def _adopt(self, config: EngineConfig, parts: Parts) -> None:
-        self._config, self.parts, self._info, self._tokenizer = config, parts, parts.info, parts.tokenizer
-        self._grammars = Grammars(parts.tokenizer, parts.info.vocab_size, parts.info.eos_token_ids)
+        super()._adopt(config, parts)
         # A request without max_tokens counts a whole context, and those alone must be able to fill every slot.
         contexts = 2 * parts.info.max_num_seqs * parts.info.max_model_len
         self._room.limit = config.max_queued_tokens or max(contexts, MIN_QUEUED_TOKENS)

@@ -60,6 +60,7 @@ class Loop:
         self._active: set[Generation] = set()
         self._guidance = Guidance(self)
         self._speculator = Speculator(drafter, self._guidance)
+        drafter.attach(runner)
         self._prompt_tokens = self._generation_tokens = self._forced_tokens = self._steps = 0
         self._earlier = Stats()  # what the schedulers before a `switch` counted
         self._decode_time, self._last_result = DECODE_SLICE, 0.0
@@ -98,9 +99,27 @@ class Loop:
         while not self.call(lambda: self._scheduler.idle and not self._in_flight):
             time.sleep(0.02)
 
-    def switch(self, scheduler: DataShards, runner: Runner) -> None:
-        """In the engine's thread, once it has drained."""
-        self._earlier, self._scheduler, self._runner = self.stats(), scheduler, runner
+    def finish_with(self, adapter: int) -> None:
+        """Waits until every request submitted so far for the adapter in this place has ended."""
+        running = self.call(lambda: {each for each in self._active if each.adapter == adapter})
+        while running and self.call(lambda: running & self._active):
+            time.sleep(0.02)
+
+    def unused(self, adapters: set[int]) -> int:
+        """Waits for one of these places that no request has."""
+        while not (free := self.call(lambda: adapters - {each.adapter for each in self._active})):
+            time.sleep(0.02)
+        return min(free)
+
+    def switch(self, scheduler: DataShards, runner: Runner | None = None) -> None:
+        """In the engine's thread, once it has drained. Without a runner, nothing may be submitted."""
+        self._earlier, self._scheduler = self.stats(), scheduler
+        if runner:
+            self._runner = runner
+            self._speculator.drafter.attach(runner)
+
+    def drives(self, scheduler: DataShards) -> bool:
+        return self._scheduler is scheduler
 
     def report(self, generation: Generation, outcome: Event | JaxserveError) -> None:
         """In the engine's thread. An error ends the whole request."""

@@ -82,7 +82,7 @@ def find(model: str, revision: str | None) -> Unloaded:
 def open_source(config: EngineConfig, given: Unloaded | None = None) -> ModelSource:
     """Of `config.model`, unless the model is `given`."""
     dummy, found = config.load_format == "dummy", given or find(config.model, config.revision)
-    model, required = _as_held(config, found), found.needs_tokenizer and not dummy
+    model, required = as_held(config, found), found.needs_tokenizer and not dummy
     parsers = Parsers(config.tool_call_parser, config.reasoning_parser, config.enable_auto_tool_choice)
     tokenizer = load_tokenizer(
         found.tokenizer_folder, chat_template=config.chat_template, required=required, parsers=parsers
@@ -104,7 +104,7 @@ def configure(config: EngineConfig, settings: dict[str, Any]) -> ModelConfig:
     return replace(model, quantization=quantization.choose(config.quantization, published.expected(model.encodings)))
 
 
-def _as_held(config: EngineConfig, found: Unloaded) -> ModelConfig:
+def as_held(config: EngineConfig, found: Unloaded) -> ModelConfig:
     """Only its tensors tell which matrices of a published quantized checkpoint stay packed, so it is fetched now."""
     model, stored = families.configure(found.settings), found.quantization
     if model.encodings and not stored:

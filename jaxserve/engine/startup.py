@@ -7,7 +7,7 @@ import json
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -25,7 +25,7 @@ from jaxserve.models import loading, resident
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.decoder import CausalLM, split_model
 from jaxserve.protocol import ConfigError, ModelInfo
-from jaxserve.runner import devices, kernels, memory, restart
+from jaxserve.runner import adapters, devices, kernels, memory, restart
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.programs import LoadedModel, Programs
 from jaxserve.runner.runner import Runner
@@ -34,6 +34,7 @@ from jaxserve.runner.versions import default_settings
 from jaxserve.scheduler import DataShards, PagePool, Scheduler
 from jaxserve.text import Tokenizer, grammar
 from pallas_kernels import Kernels
+from pallas_kernels.low_rank.reference import RANK_MULTIPLE
 from sharding import Layout
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class Parts:
     scheduler: DataShards
     runner: Runner
     resident: ModelSource | None = None  # the same model, with its weights read from the devices
+    recipes: Sequence[loading.Recipe] = ()
+    identity: str = ""  # of the weights
 
 
 class Alone:
@@ -87,7 +90,9 @@ def nothing_left_behind() -> Iterator[None]:
 
 @default_settings()
 @nothing_left_behind()
-def start(config: EngineConfig, source: ModelSource | None = None, hosts: "Group | Alone" = ALONE) -> Parts:
+def start(
+    config: EngineConfig, source: ModelSource | None = None, hosts: "Group | Alone" = ALONE, taps: tuple[int, ...] = ()
+) -> Parts:
     """Whatever can be refused cheaply is refused before the weights are downloaded. Every host runs all of this."""
     began, wanted = time.monotonic(), layouts.wanted_layout(config)
     devices.reserve(config.gpu_memory_utilization)
@@ -106,8 +111,9 @@ def start(config: EngineConfig, source: ModelSource | None = None, hosts: "Group
     device = layout.mesh.devices.flat[0]
     hosts.agree(lambda: _hardware(layout, chosen))
     shapes = choose_shapes(config, model_config, layout, chosen.page_size, on_cpu=device.platform == "cpu")
-    shapes = replace(shapes, eos_token_ids=source.eos_token_ids)
+    shapes = replace(shapes, eos_token_ids=source.eos_token_ids, taps=taps)
     recipes, assemble = split_model(CausalLM(model_config, layout, shapes.max_model_len))
+    recipes = adapters.ungated(recipes) if shapes.adapters else recipes
     weights, kept = source.open_weights(recipes), restart.open_cache(config.restart_cache, config.restart_cache_gb)
 
     def check(ops: Kernels) -> str:
@@ -135,16 +141,23 @@ def start(config: EngineConfig, source: ModelSource | None = None, hosts: "Group
         runner = kernels.with_fallback(chosen, check, build)
     # Random weights differ with the layout that they were made for.
     identity = hashing.result() if weights.read else f"{hashing.result()} {layout}"
-    model = runner.executor.programs.model
-
-    def from_devices(_: object) -> Weights:
-        return Weights(resident.reader(recipes, model.weights, model.kernels), lambda: identity)
-
     info = _describe(config, source, runner.executor.programs, identity)
     tokens = info.num_pages * info.page_size
     logger.info("Loaded in %.1f s, with a KV cache for %s tokens", time.monotonic() - began, f"{tokens:,}")
-    scheduler = new_scheduler(runner, config)
-    return Parts(info, source.tokenizer, scheduler, runner, replace(source, open_weights=from_devices))
+    parts = Parts(info, source.tokenizer, new_scheduler(runner, config), runner, source, recipes)
+    return with_identity(parts, config, identity)
+
+
+def with_identity(parts: Parts, config: EngineConfig, identity: str) -> Parts:
+    """The parts, once their runner has weights of this content."""
+    assert parts.resident is not None
+    recipes, programs = parts.recipes, parts.runner.executor.programs
+
+    def from_devices(_: object) -> Weights:
+        return Weights(resident.reader(recipes, programs.model.weights, programs.model.kernels), lambda: identity)
+
+    source = replace(parts.resident, open_weights=from_devices)
+    return replace(parts, info=_describe(config, source, programs, identity), resident=source, identity=identity)
 
 
 def _new_runner(model: LoadedModel, shapes: Shapes, config: EngineConfig, hosts: "Group | Alone") -> Runner:
@@ -168,6 +181,7 @@ def _try_a_request(runner: Runner) -> str:
     try:
         kernels.try_a_request(runner)
     except FloatingPointError as error:
+        runner.close()
         return str(error)
     return ""
 
@@ -203,6 +217,7 @@ def _describe(config: EngineConfig, source: ModelSource, programs: Programs, wei
     arithmetic = [NUMERICS_VERSION, jaxlib.__version__, ops.name, ops.numerics, devices.device_identity(device)]
     splits = [sharding.describe(layout.mesh), {name: layout.axes(name) for name in layout.rules}, layout.dispatch]
     sizes = [str(source.dtype), shapes.cache_dtype, shapes.page_size, shapes.max_model_len, config.determinism]
+    sizes += [shapes.adapter_rank] if shapes.adapters else []
     content = [weights_identity, source.tokenizer.identity, asdict(source.config), source.eos_token_ids]
     content.append(grammar.version())  # masks decide tokens
     return ModelInfo(
@@ -244,6 +259,8 @@ def choose_shapes(config: EngineConfig, model: ModelConfig, layout: Layout, page
         stages=layout.count("layers"),
         max_draft=config.num_speculative_tokens if config.speculate else 0,
         cache_dtype="" if config.kv_cache_dtype == "auto" else "float8_e4m3fn",
+        adapters=config.max_loras + 1 if config.serves_adapters else 0,  # the spare is for replacing one that is in use
+        adapter_rank=-(-config.max_lora_rank // RANK_MULTIPLE) * RANK_MULTIPLE if config.serves_adapters else 0,
     )
 
 

@@ -83,9 +83,9 @@ class Checkpoint(ABC):
 
 
 class Safetensors(Checkpoint):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         super().__init__(folder, {})
-        self.files = _weight_files(folder)
+        self.files = files or _weight_files(folder)
         self._offsets: dict[str, int] = {}
         for path in self.files:
             tensors, first = _header(path)

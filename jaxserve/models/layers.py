@@ -7,13 +7,14 @@ body serves any depth and no weight is sliced.
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.quantization import quantized, split_inner
 from jaxserve.models.storage import Stored
-from jaxserve.models.weights import Matrix, Source, Stack, Vector, rows_of
+from jaxserve.models.weights import Matrix, Source, Stack, Target, Vector, rows_of, target_of
 from pallas_kernels import Kernels
 from pallas_kernels.quantized.form import Quantized
 from sharding import Layout, collectives, spans
@@ -37,6 +38,14 @@ class Attend(Protocol):
         ...
 
 
+class Adapters(Protocol):
+    """LoRA, passed in by the caller: a choice per token for serving, and one that is being learnt for training."""
+
+    def add(self, run: "Pass", linear: "Linear", y: Array, x: Array, layer: Array | int) -> Array:
+        """Adds the low-rank terms to the float32 product `y` of `x`, and activates a gated one: `[gate | up]`."""
+        ...
+
+
 @dataclass(frozen=True)
 class Pass:
     """What the layers need to know about one forward pass."""
@@ -44,6 +53,7 @@ class Pass:
     kernels: Kernels
     rows: Array | int  # the real tokens; the rest of the token axis is padding
     layout: Layout
+    adapters: Adapters | None = None  # with them, the layers' gated weights must have been packed as plain ones
 
     def ops_for(self, weights: Array | Quantized) -> Any:
         """Whichever has the `matmul`, `take_rows` and `apply_experts` that read these weights."""
@@ -56,23 +66,46 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(bias) if bias else None
         self.features = rows_of(weight) // (2 if weight.gated else 1)
         self.gated, self.activation = weight.gated, activation
+        self.target: Target | None = target_of(weight)
+
+    @property
+    def adaptable(self) -> bool:
+        return self.target is not None
+
+    @property
+    def name(self) -> str:
+        return self.parts[0][0]
+
+    @property
+    def parts(self) -> tuple[tuple[str, int], ...]:
+        """The checkpoint's modules that it joins, and a shard's rows of each."""
+        assert self.target is not None
+        return tuple((name, rows[0].size) for name, rows in zip(self.target.modules, self.target.rows, strict=True))
 
     def __call__(self, run: Pass, x: Array, layer: Array | int, out_dtype: Any = None) -> Array:
+        if run.adapters is None or self.target is None:
+            return self._product(run, x, layer, self.features, self.gated, out_dtype)
+        y = self._product(run, x, layer, sum(rows for _, rows in self.parts), False, jnp.float32)
+        return run.adapters.add(run, self, y, x, layer).astype(out_dtype or x.dtype)
+
+    def _product(self, run: Pass, x: Array, layer: Array | int, features: int, gated: bool, out_dtype: Any) -> Array:
         weights = self.weight.get_value()
         return run.ops_for(weights).matmul(
             x,
             weights,
             layer,
             run.rows,
-            features=self.features,
+            features=features,
             bias=None if self.bias is None else self.bias.get_value(),
-            gated=self.gated,
+            gated=gated,
             activation=self.activation,
             out_dtype=out_dtype,
         )
 
     def summed(self, run: Pass, x: Array, layer: Array, inputs: str) -> Array:
         """The whole product, where the logical axis `inputs` is split."""
+        if run.adapters is not None:  # they know their tokens by row, so the rows stay in one piece
+            return collectives.total(run.layout, self(run, x, layer), run.layout.axes(inputs))
 
         def multiply(x: Array, rows: Array | int) -> Array:
             return self(replace(run, rows=rows), x, layer)

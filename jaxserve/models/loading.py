@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.staged import Staged
 from jaxserve.models.storage import Tensor
 from jaxserve.models.weights import Matrix, Source, Vector, logical_axes, shard_counts, shard_shape
 from jaxserve.protocol import ConfigError
@@ -45,6 +46,23 @@ def load_weights(
         else:
             arrays.append(_read(recipe, read, layout, kernels, dtype))
     return jax.block_until_ready(arrays)
+
+
+def stage_weights(
+    recipes: Sequence[Recipe], read: Read, layout: Layout, kernels: Kernels, dtype: np.dtype
+) -> list[Any]:
+    """What `load_weights` gives, with a `Staged` for each array. No device is touched."""
+
+    def stage(recipe: Recipe) -> Any:
+        if isinstance(recipe, np.ndarray):
+            return Staged(recipe.shape, layout.sharding(), [(recipe, layout.mesh.local_devices)])
+        like, structure = jax.tree.flatten(abstract(recipe, layout, kernels, dtype))
+        layers, shards = recipe.stack[0].spans[0].size, _shards(recipe, read, layout, kernels, dtype)
+        stacks = [(_stacked(values, layers), devices) for values, devices in shards]
+        each = (Staged(a.shape, a.sharding, [(own[i], on) for own, on in stacks]) for i, a in enumerate(like))
+        return jax.tree.unflatten(structure, each)
+
+    return [stage(recipe) for recipe in recipes]
 
 
 def abstract(recipe: Recipe, layout: Layout, kernels: Kernels, dtype: np.dtype) -> Any:
@@ -134,7 +152,11 @@ def _read_quantized(recipe: Matrix, read: Read, source: Source, place: Any, rows
     return form.cut(value, columns.start - first, columns.stop - first, shape, recipe.shard_scheme.group)
 
 
-def _read(recipe: Matrix | Vector, read: Read, layout: Layout, kernels: Kernels, dtype: np.dtype) -> Any:
+def _shards(
+    recipe: Matrix | Vector, read: Read, layout: Layout, kernels: Kernels, dtype: np.dtype
+) -> list[tuple[Iterator[list[np.ndarray]], list[Any]]]:
+    """For each of this process's shards: its packed layers, which are read as they are asked for, and its devices."""
+
     def read_padded(source: Source, place: tuple[Any, ...], spans: tuple[Span, ...]) -> np.ndarray:
         if None in place or any(span.start == span.stop for span in spans):
             return np.zeros([span.size for span in spans], _type_of(recipe, dtype))
@@ -164,9 +186,14 @@ def _read(recipe: Matrix | Vector, read: Read, layout: Layout, kernels: Kernels,
     devices: dict[tuple[int, ...], list[Any]] = {}
     for device, index in sharding.addressable_devices_indices_map(counts).items():
         devices.setdefault(tuple(part.start or 0 for part in index), []).append(device)  # type: ignore[union-attr]
+    return [(read_layers(shard), holders) for shard, holders in devices.items()]
+
+
+def _read(recipe: Matrix | Vector, read: Read, layout: Layout, kernels: Kernels, dtype: np.dtype) -> Any:
+    sharding, counts = layout.sharding(*logical_axes(recipe)), shard_counts(recipe)
     stack = _stack_on_host if layout.mesh.devices.flat[0].platform == "cpu" else _stack_on_devices
-    layers = recipe.stack[0].spans[0].size
-    buffers = [b for shard, holders in devices.items() for b in stack(read_layers(shard), layers, holders)]
+    layers, shards = recipe.stack[0].spans[0].size, _shards(recipe, read, layout, kernels, dtype)
+    buffers = [buffer for values, holders in shards for buffer in stack(values, layers, holders)]
     arrays = [
         jax.make_array_from_single_device_arrays(_global_shape(part[0].shape, counts), sharding, list(part))
         for part in zip(*buffers, strict=True)
@@ -183,13 +210,18 @@ def _entries(span: Span) -> list[int | None]:
     return [i if i < span.stop else None for i in range(span.start, span.start + span.size)]
 
 
-def _stack_on_host(values: Iterator[list[np.ndarray]], layers: int, devices: list[Any]) -> list[list[Array]]:
-    """Per device, a stack for each of a layer's arrays."""
+def _stacked(values: Iterator[list[np.ndarray]], layers: int) -> list[np.ndarray]:
+    """A stack for each of a layer's arrays."""
     for layer, parts in enumerate(values):
         if layer == 0:
             stacks = [_aligned_empty((layers, *part.shape), part.dtype) for part in parts]
         for stack, part in zip(stacks, parts, strict=True):
             stack[layer] = part
+    return stacks
+
+
+def _stack_on_host(values: Iterator[list[np.ndarray]], layers: int, devices: list[Any]) -> list[list[Array]]:
+    stacks = _stacked(values, layers)
     return jax.block_until_ready([jax.device_put(stacks, device) for device in devices])
 
 

@@ -58,6 +58,25 @@ class Vector:
     offset: float = 0.0  # added to what the checkpoint holds
 
 
+@dataclass(frozen=True)
+class Target:
+    """What an adapter must know of a layer's matrix, which outlasts its recipe."""
+
+    modules: tuple[str, ...]  # that it joins, with `{}` for the layer
+    rows: tuple[Spans, ...]  # of each
+    columns: Spans
+    layers: Axis
+    axes: tuple[str | None, str | None]
+
+
+def target_of(recipe: Matrix) -> Target | None:
+    """LoRA adapts the projections of layers: neither tables nor routers, nor the stacks of experts."""
+    modules = tuple(source.stored.name.removesuffix(".weight") for source in recipe.sources)
+    if len(recipe.stack) > 1 or not all("{}" in name and "_proj" in name for name in modules):
+        return None
+    return Target(modules, tuple(source.rows for source in recipe.sources), recipe.columns, *recipe.stack, recipe.axes)
+
+
 def rows_of(recipe: Matrix | Vector) -> int:
     """Per shard."""
     return sum(source.rows[0].size for source in recipe.sources)

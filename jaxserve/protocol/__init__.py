@@ -15,12 +15,14 @@ from jaxserve.protocol.errors import (
     Unavailable,
 )
 from jaxserve.protocol.events import Event, FinishReason, Logprob, Origin, Timing, TokenLogprobs
+from jaxserve.protocol.live import AdapterInfo, LiveBackend, LoRARequest
 from jaxserve.protocol.request import Request
 from jaxserve.protocol.sampling import SamplingParams
 from jaxserve.protocol.structured import StructuredOutputsParams
 from jaxserve.protocol.turn import Message, MessageDelta, ToolCall, ToolCallDelta, Turn
 
 __all__ = [
+    "AdapterInfo",
     "Backend",
     "Chat",
     "ConfigError",
@@ -32,6 +34,8 @@ __all__ = [
     "GenerationFailed",
     "InvalidRequest",
     "JaxserveError",
+    "LiveBackend",
+    "LoRARequest",
     "LocalBackend",
     "Logprob",
     "Message",

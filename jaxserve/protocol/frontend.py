@@ -14,6 +14,7 @@ from jaxserve.protocol import blocking, checks, limits
 from jaxserve.protocol.backend import Backend, Chat, ModelInfo, TokenizerInfo
 from jaxserve.protocol.errors import InvalidRequest, Unavailable
 from jaxserve.protocol.events import Event
+from jaxserve.protocol.live import LoRARequest
 from jaxserve.protocol.outputs import RequestOutput, add_event, empty_output, snapshot
 from jaxserve.protocol.pooling import AsyncPooling, Pooling
 from jaxserve.protocol.prompts import Draft, Messages, Prompt, chats, conversation, drafts, resumed, single
@@ -22,6 +23,7 @@ from jaxserve.protocol.sampling import SamplingParams
 from jaxserve.protocol.window import complete_all, within
 
 Sampling = SamplingParams | Sequence[SamplingParams] | None
+LoRA = str | LoRARequest | None
 
 
 class Generation(Coroutine[Any, Any, list[RequestOutput]]):
@@ -90,9 +92,11 @@ class AsyncFrontend(AsyncPooling):
         cache_salt: str | Sequence[str] | None = None,
         timeout: float | None = None,
         use_tqdm: bool = False,
+        lora_request: LoRA | Sequence[LoRA] = None,
     ) -> Generation:
         """`await` it for a list of results, or `async for` over it for one prompt's growing result."""
-        return Generation(self, drafts(prompt, sampling_params, priority, cache_salt, request_id), timeout, use_tqdm)
+        each = drafts(prompt, sampling_params, priority, cache_salt, request_id, lora_request)
+        return Generation(self, each, timeout, use_tqdm)
 
     def chat(
         self,
@@ -131,10 +135,11 @@ class AsyncFrontend(AsyncPooling):
         priority: int = 0,
         cache_salt: str | None = None,
         timeout: float | None = None,
+        lora_request: LoRA = None,
         **chat_options: Any,
     ) -> AsyncGenerator[Event, None]:
         given = conversation(prompt, **chat_options) if chat_options else single(prompt)
-        draft = Draft(given, sampling_params, priority, cache_salt, request_id, resumed(output_token_ids))
+        draft = Draft(given, sampling_params, priority, cache_salt, request_id, resumed(output_token_ids), lora_request)
         request, _ = await _prepare(self.backend, draft, _seconds(timeout))
         async with contextlib.aclosing(self.backend.generate(request)) as events:
             async for event in events:
@@ -190,17 +195,16 @@ class Frontend(Pooling):
         cache_salt: str | Sequence[str] | None = None,
         timeout: float | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRA | Sequence[LoRA] = None,
     ) -> list[RequestOutput]:
         """One result per prompt, in order. A prompt is a string, {"prompt": text} or {"prompt_token_ids": ids}.
 
-        `sampling_params`, `priority` and `cache_salt` are one value, or a list with one per prompt. Every prompt is
-        checked before any runs. A full queue is waited out. `timeout` is in seconds, for the whole call.
+        `sampling_params`, `priority`, `cache_salt` and `lora_request`, an adapter's name, are one value, or a list
+        with one per prompt. Every prompt is checked before any runs. A full queue is waited out. `timeout` is in
+        seconds, for the whole call.
         """
-        return blocking.run(
-            self._async.generate(
-                prompts, sampling_params, priority=priority, cache_salt=cache_salt, timeout=timeout, use_tqdm=use_tqdm
-            )
-        )
+        each = drafts(prompts, sampling_params, priority, cache_salt, None, lora_request)
+        return blocking.run(Generation(self._async, each, timeout, use_tqdm))
 
     def chat(
         self,
@@ -222,9 +226,9 @@ class Frontend(Pooling):
     ) -> Generator[Event, None, None]:
         """Yields the new tokens and text of one prompt or conversation. Leaving the loop cancels the request.
 
-        Takes `priority`, `cache_salt`, `timeout` and `request_id`, and with a conversation the keywords of `chat`.
-        With `output_token_ids` and the seed of an earlier stream, it yields what follows those ids. A full queue
-        raises `Overloaded`.
+        Takes `priority`, `cache_salt`, `lora_request`, `timeout` and `request_id`, and with a conversation the
+        keywords of `chat`. With `output_token_ids` and the seed of an earlier stream, it yields what follows those
+        ids. A full queue raises `Overloaded`.
         """
         return blocking.iterate(self._async.stream(prompt, sampling_params, **options))
 

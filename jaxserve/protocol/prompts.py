@@ -1,5 +1,6 @@
 """The forms in which a caller gives prompts, and how each becomes a checked `Request`."""
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from jaxserve.protocol import checks, limits
 from jaxserve.protocol.backend import Backend, Chat, ModelInfo
 from jaxserve.protocol.errors import InvalidRequest
+from jaxserve.protocol.live import LoRARequest
 from jaxserve.protocol.request import Request
 from jaxserve.protocol.sampling import SamplingParams
 from jaxserve.protocol.turn import AUTO_OR_NONE, Turn
@@ -37,6 +39,7 @@ class Draft:
     cache_salt: Any = None
     request_id: Any = None
     output_token_ids: Any = ()
+    lora_request: Any = None
 
     async def prepare(self, backend: Backend, info: ModelInfo, *, stream: bool) -> tuple[Request, str | None]:
         """The request, known to fit the model, and its prompt's text if it was given as text."""
@@ -64,6 +67,7 @@ class Draft:
             cache_salt="" if salt is None else salt,
             stream=stream,
             turn=turn,
+            adapter="" if self.lora_request is None else await _adapter(backend, self.lora_request),
         )
         if self.request_id is not None:
             request = replace(request, request_id=self.request_id)
@@ -71,14 +75,17 @@ class Draft:
         return request, text
 
 
-def drafts(prompts: Any, sampling_params: Any, priority: Any, cache_salt: Any, request_id: Any = None) -> list[Draft]:
+def drafts(
+    prompts: Any, sampling_params: Any, priority: Any, cache_salt: Any, request_id: Any = None, lora_request: Any = None
+) -> list[Draft]:
     """One prompt or many, each with its settings. A setting is one value for all, or a list with one each."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         prompts = [prompts]
     prompts = checks.items("prompts", prompts)
     settings = {"sampling_params": sampling_params, "priority": priority, "cache_salt": cache_salt}
     columns = [_one_each(name, value, len(prompts)) for name, value in settings.items()]
-    return [Draft(*row, request_id=request_id) for row in zip(prompts, *columns, strict=True)]  # type: ignore[misc]
+    rows = zip(_one_each("lora_request", lora_request, len(prompts)), prompts, *columns, strict=True)
+    return [Draft(*row, request_id=request_id, lora_request=lora) for lora, *row in rows]  # type: ignore[misc]
 
 
 def chats(
@@ -123,6 +130,15 @@ def resumed(output_token_ids: Any) -> Sequence[Any]:
     """One list per sample. The only sample's ids can also be given bare."""
     entries = () if output_token_ids is None else checks.items("output_token_ids", output_token_ids)
     return [entries] if entries and not isinstance(entries[0], Iterable) else entries
+
+
+async def _adapter(backend: Any, given: Any) -> str:
+    if not isinstance(given, LoRARequest):
+        return checks.text("lora_request", given, limits.MAX_NAME_CHARS)
+    loads = given.lora_path and hasattr(backend, "load_adapter")
+    if loads and all(each.name != given.lora_name for each in backend.adapters()):
+        await asyncio.to_thread(backend.load_adapter, given.lora_name, given.lora_path)
+    return given.lora_name
 
 
 def _turn(tools: Any, choice: Any = None, parallel: Any = True) -> Turn:

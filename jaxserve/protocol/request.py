@@ -29,6 +29,7 @@ class Request(checks.Checked):
     begun_on: tuple[str, str] | None = None  # the model and the fingerprint that made `output_token_ids`, if known
     tenant: str = ""  # a server sets these two from the caller's credentials
     weight: float = 1.0
+    adapter: str = ""  # the name of a LoRA adapter that the engine has loaded
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, SamplingParams):
@@ -44,6 +45,7 @@ class Request(checks.Checked):
             "cache_salt": checks.text("cache_salt", self.cache_salt, limits.MAX_NAME_CHARS),
             "idempotency_key": checks.text("idempotency_key", self.idempotency_key, 2 * limits.MAX_NAME_CHARS),
             "tenant": checks.text("tenant", self.tenant, limits.MAX_NAME_CHARS),
+            "adapter": checks.text("adapter", self.adapter, limits.MAX_NAME_CHARS),
             "weight": checks.number("weight", self.weight, *limits.WEIGHTS),
             "timeout": None if self.timeout is None else checks.number("timeout", self.timeout, 0, math.inf),
         }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxserve.protocol.sampling import SamplingParams
 
 FROM_SLOT = -1  # in place of a position or a token: take it from the sequence's slot on the device
+NO_ADAPTER = -1
 NOT_FINITE = -1  # in place of a sampled token: the logits held NaN or infinity
 
 
@@ -20,6 +21,7 @@ class Admission(NamedTuple):
     prompt: Sequence[int]
     output: Sequence[int]
     budget: int  # the most output tokens
+    adapter: int = NO_ADAPTER  # its place on the device
 
 
 class Chunk(NamedTuple):

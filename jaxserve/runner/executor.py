@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxserve.models.staged import Staged
 from jaxserve.runner import packing, rows
 from jaxserve.runner.programs import PAGE_TRANSFERS, Key, Programs
 
@@ -20,7 +21,8 @@ class Executor:
         self.programs, self.shapes = programs, programs.shapes
         self.compiled = programs.compile(programs.keys() + PAGE_TRANSFERS * page_transfers)
         self.mirror: Mirror | None = None  # is told of each call before it is made
-        self._weights, self._state = programs.model.weights, programs.new_state()
+        self._weights, self._new_state = programs.model.weights, programs.allocator()
+        self._state = self._new_state()
         everywhere = programs.model.layout.sharding()
         masks = [rows.all_allowed(self.shapes, size) for size in self.shapes.row_buckets(extras=True)]
         self._all_allowed = {
@@ -54,7 +56,19 @@ class Executor:
 
     def renew_state(self) -> None:
         self.free_state()
-        self._state = self.programs.new_state()
+        self._state = self._new_state()
+
+    def copy_weights(self) -> list[Any]:
+        return jax.tree.map(Staged.copy_of, self._weights)
+
+    def free_weights(self) -> None:
+        for array in jax.tree.leaves(self._weights):
+            array.delete()
+
+    def place_weights(self, staged: Sequence[Any]) -> None:
+        """In the model's own list, so that whoever has the model has the new ones."""
+        for index, each in enumerate(staged):
+            self._weights[index] = jax.block_until_ready(jax.tree.map(Staged.place, each))
 
     def close(self) -> None:
         """Frees the device's memory now, whoever still holds a reference."""

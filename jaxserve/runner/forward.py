@@ -1,5 +1,6 @@
 """The first half of a step: prefill and decode together, on one flat token axis."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,26 +12,54 @@ from jaxserve.models.decoder import AttentionSpec, CausalLM
 from jaxserve.models.latent import AttendLatents
 from jaxserve.models.layers import Attend, Pass
 from jaxserve.protocol.step import FROM_SLOT
+from jaxserve.runner import adapters, taps
 from jaxserve.runner.packing import Batch
+from jaxserve.runner.shapes import Shapes
 from jaxserve.runner.state import Located, State
 from pallas_kernels import RaggedBatch
+from pallas_kernels.low_rank.reference import group_tokens
 from sharding import Layout
 
 
-def forward(model: CausalLM, run: Pass, state: State, batch: Batch, page_size: int) -> State:
+def forward(model: CausalLM, run: Pass, state: State, batch: Batch, shapes: Shapes) -> State:
     """Stores the batch's keys and values, and leaves its last hidden states in `state.hidden`.
 
     On a pipeline the batch only passes the first stage. Stage `s` works on the batch of `s` calls ago.
     """
-    state, ids, located = _locate(state, batch, page_size)
+    state, ids, located = _locate(state, batch, shapes.page_size)
     x = model.embed(run, ids)
     if state.in_pipeline:
         state, x, located = _own_stage(run.layout, state, x, located)
     run, destinations = replace(run, rows=located.query_starts[-1]), located.destinations
     ragged = RaggedBatch(located.query_starts, located.kv_lengths, state.page_table[located.slots])
+    if shapes.adapters:
+        owners = jnp.searchsorted(located.query_starts[1:-1], jnp.arange(len(x)), side="right", method="compare_all")
+        groups = group_tokens(state.adapters[located.slots[owners]], run.rows, shapes.adapters)
+        run = replace(run, adapters=adapters.Chosen(state.banks, groups))
+    out = model(run, x, located.positions, state.caches, paged_attention(run, ragged, destinations), shapes.taps)
+    if shapes.taps:
+        state = state._replace(taps=taps.write(run.layout, state.taps, out.tapped, destinations))
+    if state.in_pipeline:
+        onward = [(stage, stage + 1) for stage in range(run.layout.count("layers") - 1)]
+        with jax.named_scope("next_stage"):
+            arrived = lax.ppermute(out.residual, run.layout.axes("layers"), onward)
+        state = state._replace(handed_on=lax.dynamic_update_slice_in_dim(state.handed_on, arrived, 0, 0))
+    real = (destinations >= 0) & (jnp.arange(len(x)) < run.rows)
+    counted = [c for c, segment in zip(out.choices, model.segments, strict=True) if segment.counted_experts]
+    return state._replace(
+        caches=tuple(out.caches),
+        hidden=lax.dynamic_update_slice_in_dim(state.hidden, out.hidden, 0, 0),
+        expert_load=tuple(_count(load, c, real) for load, c in zip(state.expert_load, counted, strict=True)),
+    )
 
-    def paged_attention(spec: AttentionSpec, cache: Array) -> Attend | AttendLatents:
-        plan = run.kernels.plan_attention(ragged, tokens=len(ids), heads=spec.heads, cache_shape=cache.shape)
+
+def paged_attention(
+    run: Pass, ragged: RaggedBatch, destinations: Array
+) -> Callable[[AttentionSpec, Array], Attend | AttendLatents]:
+    """A model's `attention` argument, for a cache of pages."""
+
+    def for_segment(spec: AttentionSpec, cache: Array) -> Attend | AttendLatents:
+        plan = run.kernels.plan_attention(ragged, tokens=len(destinations), heads=spec.heads, cache_shape=cache.shape)
 
         def attend(
             qkv: Array, cache: Array, layer: Array, *, rotation: Array, head_norms: Array | None, **extras: Any
@@ -53,19 +82,7 @@ def forward(model: CausalLM, run: Pass, state: State, batch: Batch, page_size: i
 
         return attend_latents if spec.latent_size else attend
 
-    out = model(run, x, located.positions, state.caches, paged_attention)
-    if state.in_pipeline:
-        onward = [(stage, stage + 1) for stage in range(run.layout.count("layers") - 1)]
-        with jax.named_scope("next_stage"):
-            arrived = lax.ppermute(out.residual, run.layout.axes("layers"), onward)
-        state = state._replace(handed_on=lax.dynamic_update_slice_in_dim(state.handed_on, arrived, 0, 0))
-    real = (destinations >= 0) & (jnp.arange(len(x)) < run.rows)
-    counted = [c for c, segment in zip(out.choices, model.segments, strict=True) if segment.counted_experts]
-    return state._replace(
-        caches=tuple(out.caches),
-        hidden=lax.dynamic_update_slice_in_dim(state.hidden, out.hidden, 0, 0),
-        expert_load=tuple(_count(load, c, real) for load, c in zip(state.expert_load, counted, strict=True)),
-    )
+    return for_segment
 
 
 def _locate(state: State, batch: Batch, page_size: int) -> tuple[State, Array, Located]:

@@ -100,7 +100,7 @@ def first_failure(kernels: Kernels, model: ModelConfig, layout: Layout, dtype: n
 
 
 def try_a_request(runner: Runner) -> None:
-    """Kernels that are right alone can fail together. Frees the runner and raises if a short prompt gives NaN."""
+    """Kernels that are right alone can fail together. Raises if a short prompt gives NaN."""
     shapes = runner.shapes
     prompt = [i % shapes.vocab_size for i in range(min(40, shapes.max_tokens, shapes.max_model_len - 1))]
     budget, repeats = min(3, shapes.max_model_len - len(prompt)), min(2, shapes.max_repeats)
@@ -109,5 +109,4 @@ def try_a_request(runner: Runner) -> None:
     prefill = StepPlan([admission], [Chunk(0, 0, prompt, 0, pages, samples=True)])
     decode = StepPlan([], [Chunk(0, FROM_SLOT, [FROM_SLOT], 0, (), samples=True)], repeats)
     if not all(runner.launch(plan).result()[0].finite for plan in (prefill, decode)):
-        runner.close()
         raise FloatingPointError("a trial request gave logits that are not finite")

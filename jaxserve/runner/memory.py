@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.protocol import ConfigError
+from jaxserve.runner import adapters, taps
 from jaxserve.runner.programs import LoadedModel, Programs
 from jaxserve.runner.shapes import Shapes
 from jaxserve.runner.state import cache_shape
@@ -20,7 +21,8 @@ def page_bytes(model: LoadedModel, shapes: Shapes) -> int:
     """Of one page, on each device."""
     segments = model.structure.segments
     entries = sum(math.prod(cache_shape(s.spec, 1, shapes.page_size, model.kernels)) for s in segments)
-    return entries * jnp.dtype(shapes.cache_dtype or model.dtype).itemsize
+    tapped = math.prod(taps.store_shape(replace(shapes, num_pages=1), model.structure.hidden_size, model.layout))
+    return entries * jnp.dtype(shapes.cache_dtype or model.dtype).itemsize + tapped * model.dtype.itemsize
 
 
 def count_pages(model: LoadedModel, shapes: Shapes, free: int, wanted: int | None) -> int:
@@ -71,4 +73,7 @@ def _estimate_step(model: LoadedModel, shapes: Shapes) -> int:
     logits = 8 * shapes.row_buckets(extras=True)[-1] * shapes.vocab_size
     shards = [weight.sharding.shard_shape(weight.shape) for weight in jax.tree.leaves(model.weights)]
     widened = max(math.prod(shape[1:]) for shape in shards)  # the reference widens a matrix to float32
-    return 4 * (SCRATCH_COPIES * (activations + logits) + widened + (shapes.max_sequences + 1) * shapes.max_pages)
+    banks = jax.eval_shape(lambda: adapters.new_banks(structure, shapes, model.dtype)) if shapes.adapters else {}
+    held = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(banks))
+    page_table = (shapes.max_sequences + 1) * shapes.max_pages
+    return 4 * (SCRATCH_COPIES * (activations + logits) + widened + page_table) + held

@@ -16,8 +16,9 @@ from jax.stages import Compiled
 
 from jaxserve.models.decoder import CausalLM
 from jaxserve.models.layers import Pass
+from jaxserve.models.weights import Target
 from jaxserve.protocol import limits
-from jaxserve.runner import forward, packing, sampler
+from jaxserve.runner import adapters, forward, packing, sampler, taps
 from jaxserve.runner import state as slots
 from jaxserve.runner.restart import OFF, RestartCache
 from jaxserve.runner.rows import COLUMN
@@ -65,15 +66,17 @@ class Programs:
 
     def __init__(self, model: LoadedModel, shapes: Shapes) -> None:
         self.model, self.shapes, self.layout = model, shapes, model.layout
-        self._state_specs = slots.state_specs(model.structure, model.layout)
+        self._state_specs = slots.state_specs(shapes, model.structure, model.layout)
         state = model.restart_cache.value(self._state_shapes, arguments=True)
         self.state = jax.tree.map(self._placed, state, self._state_specs)
 
-    def new_state(self) -> State:
+    def allocator(self) -> Compiled:
+        """The program that makes an empty state."""
+
         def build(_: object) -> dict[str, Compiled]:
             return {"new_state": self._allocation().lower().compile()}
 
-        return self.model.restart_cache.programs(self, ["new_state"], build, self.layout.mesh)["new_state"]()
+        return self.model.restart_cache.programs(self, ["new_state"], build, self.layout.mesh)["new_state"]
 
     def keys(self) -> list[Key]:
         shapes = self.shapes
@@ -85,6 +88,8 @@ class Programs:
             ("set_pages", PAGE_UPDATES),
             ("set_history", 1),
             *([("read_load", 1)] if self.state.expert_load else []),
+            *([("set_adapter", 1), ("choose_adapter", 1)] if shapes.adapters else []),
+            *(("read_taps", tokens) for tokens in shapes.token_buckets if shapes.taps),
         ]
 
     def compile(self, keys: Sequence[Key]) -> dict[Key, Compiled]:
@@ -119,6 +124,8 @@ class Programs:
         history = host(shapes.vocab_size), host(bias), host(bias, dtype=np.float32)
         page_spec = layout.spec(*slots.PAGE_AXES)
         page = [self._placed(c.update(shape=(c.shape[0], 1, *c.shape[2:])), page_spec) for c in self.state.caches]
+        layer = (adapters.layer_shapes(target, shapes.adapter_rank) for target in self._targets().values())
+        adapter_layer = [host(*shape, dtype=dtype) for arrays in layer for shape, dtype in arrays]
         programs: dict[str, tuple[Any, list[Any], Any]] = {
             "forward": (partial(self._forward, size), [batch], None),
             "decode_loop": (self._decode_loop, [batch, rows, host()], everywhere),
@@ -126,6 +133,9 @@ class Programs:
             "sample_with_extras": (self._sample, [rows, mask], everywhere),
             "set_pages": (changing(slots.set_pages), [host(4, size)], None),
             "set_history": (changing(slots.set_history), [host(), host(), *history], None),
+            "set_adapter": (self._set_adapter, [host(), *adapter_layer], None),
+            "choose_adapter": (changing(slots.choose_adapter), [host(), host(), host()], None),
+            "read_taps": (self._read_taps, [host(), host(size)], everywhere),
             "read_load": (lambda state, _: slots.read_load(layout, state), [], everywhere),
             "read_pages": (lambda s, _, *at: (s, slots.read_pages(layout, s, *at)), [host(), host(size)], page_spec),
             "write_pages": (changing(slots.write_pages), [host(), host(size), [tuple(page)] * size], None),
@@ -139,7 +149,7 @@ class Programs:
 
     def _allocation(self) -> Any:
         model = self.model
-        allocate = partial(slots.new_state, self.shapes, model.structure, model.kernels, model.dtype)
+        allocate = partial(slots.new_state, self.shapes, model.structure, model.layout, model.kernels, model.dtype)
         return jax.jit(self._on_mesh(allocate, (), self._state_specs))
 
     def _state_shapes(self) -> State:
@@ -164,7 +174,17 @@ class Programs:
 
     def _forward(self, tokens: int, state: State, weights: list[Array], packed: Array) -> Any:
         state, batch, run = self._enter(state, packed, tokens)
-        return forward.forward(self.model.assemble(weights), run, state, batch, self.shapes.page_size), None
+        return forward.forward(self.model.assemble(weights), run, state, batch, self.shapes), None
+
+    def _targets(self) -> dict[str, Target]:
+        return adapters.targets(self.model.structure) if self.shapes.adapters else {}
+
+    def _set_adapter(self, state: State, _: object, *arguments: Array) -> Any:
+        return state._replace(banks=adapters.set_layer(self.layout, self._targets(), state.banks, *arguments)), None
+
+    def _read_taps(self, state: State, _: object, shard: Array, places: Array) -> Any:
+        width = len(self.shapes.taps) * self.model.structure.hidden_size
+        return state, taps.read(self.layout, state.taps, shard, places, width)
 
     def _sample(self, state: State, weights: list[Array], rows: Array, *allowed: Array) -> Any:
         model, run = self.model.assemble(weights), Pass(self.model.kernels, 0, self.layout)
@@ -188,7 +208,7 @@ class Programs:
 
         def decode(carry: tuple[Array, State, Array]) -> tuple[Array, State, Array]:
             step, state, tokens = carry
-            state = forward.forward(model, run, state, batch, self.shapes.page_size)
+            state = forward.forward(model, run, state, batch, self.shapes)
             with jax.named_scope("sampler"):
                 state, drawn = sampler.sample(model, run, state, rows, self.shapes)
             return step + 1, state, lax.dynamic_update_slice_in_dim(tokens, drawn, step, axis=1)

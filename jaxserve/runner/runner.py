@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxserve.protocol.step import FROM_SLOT, Admission, StepPlan
+from jaxserve.protocol.step import FROM_SLOT, NO_ADAPTER, Admission, StepPlan
 from jaxserve.runner import packing, rows
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.expert_load import ExpertLoad
@@ -37,6 +37,7 @@ class Runner:
         self._padding = {size: rows.padding(shapes, size) for sizes in self._row_buckets.values() for size in sizes}
         self._slot_rows = np.zeros((shapes.shards * shapes.max_sequences, len(COLUMN)), np.int32)
         self._prompt_logprobs = [OFF] * len(self._slot_rows)
+        self._slot_adapters: dict[int, int] = {}
         self._slots_with_extras: set[int] = set()
         self._pipeline: deque[Launched | None] = deque([None] * (shapes.stages - 1))  # newest first
 
@@ -73,6 +74,17 @@ class Runner:
         for key, own, part in self._page_batches("write_pages", pages):
             self.executor.run(key, np.int32(shard), own, contents[part])
 
+    def read_taps(self, places: Sequence[int] | np.ndarray, shard: int = 0) -> Array:
+        """float32 `[bucket, taps * hidden]`, a row for each `page * page_size + offset`. It does not wait."""
+        padded = np.zeros(fit(self.shapes.token_buckets, len(places)), np.int32)
+        padded[: len(places)] = places
+        return self.executor.run(("read_taps", len(padded)), np.int32(shard), padded)
+
+    def renew(self) -> None:
+        """An empty KV pool, slots and banks. No step may be in flight."""
+        self.executor.renew_state()
+        self._slot_adapters.clear()
+
     def close(self) -> None:
         self.executor.close()
 
@@ -90,6 +102,9 @@ class Runner:
         shard, own = divmod(slot, self.shapes.max_sequences)
         self._slot_rows[slot] = rows.encode(row._replace(slot=own))
         self._prompt_logprobs[slot] = admission.sampling.prompt_logprobs or 0
+        if self.shapes.adapters and self._slot_adapters.get(slot, NO_ADAPTER) != admission.adapter:
+            self._slot_adapters[slot] = admission.adapter
+            self.executor.run(("choose_adapter", 1), np.int32(shard), np.int32(own), np.int32(admission.adapter))
         self._slots_with_extras.discard(slot)
         if row.has_history or row.logprobs != OFF:
             self._slots_with_extras.add(slot)

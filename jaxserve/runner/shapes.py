@@ -23,6 +23,9 @@ class Shapes:
     stages: int = 1  # of the pipeline
     max_draft: int = 0  # tokens, for one sequence in one step
     cache_dtype: str = ""  # if it is not the model's
+    adapters: int = 0  # places for LoRA adapters
+    adapter_rank: int = 0
+    taps: tuple[int, ...] = ()  # the layers whose hidden states are kept for a drafter
 
     @property
     def max_pages(self) -> int:

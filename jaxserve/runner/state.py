@@ -8,6 +8,8 @@ from jax import Array, lax
 
 from jaxserve.models.decoder import AttentionSpec, CausalLM
 from jaxserve.protocol import limits
+from jaxserve.protocol.step import NO_ADAPTER
+from jaxserve.runner import adapters, taps
 from jaxserve.runner.shapes import Shapes
 from pallas_kernels import Kernels
 from sharding import Layout
@@ -37,6 +39,8 @@ class State(NamedTuple):
     handed_on: Any  # on a pipeline, [tokens, hidden]: what the stage before this one computed last
     in_pipeline: Any  # on a pipeline, a `Located` whose first axis is the steps in flight, newest first
     expert_load: tuple[Array, ...]  # int32 [layers, experts] for each segment whose experts are split
+    taps: Any  # if a drafter asks for them, [pages * page size, features]
+    banks: adapters.Banks  # empty without LoRA
     page_table: Array
     lengths: Array  # tokens whose keys and values are stored
     last_tokens: Array  # the newest sampled token, which is the next input
@@ -44,9 +48,10 @@ class State(NamedTuple):
     marks: Array  # [slots, vocabulary]; this and the bias are set only for sequences that use them
     bias_ids: Array
     bias_values: Array
+    adapters: Any  # with LoRA, each one's place in the banks
 
 
-def state_specs(model: CausalLM, layout: Layout) -> Any:
+def state_specs(shapes: Shapes, model: CausalLM, layout: Layout) -> Any:
     per_shard, per_stage, staged = layout.spec("batch"), layout.spec(("batch", "layers")), layout.count("layers") > 1
     specs: list[Any] = [
         (layout.spec(*CACHE_AXES),) * len(model.segments),
@@ -54,8 +59,11 @@ def state_specs(model: CausalLM, layout: Layout) -> Any:
         per_stage if staged else None,
         Located(*[per_shard] * len(Located._fields)) if staged else None,
         tuple(layout.spec("layers", "batch") for segment in model.segments if segment.counted_experts),
+        layout.spec(*taps.AXES) if shapes.taps else None,
+        adapters.bank_specs(model, layout) if shapes.adapters else {},
     ]
-    return State(*specs, *[per_shard] * (len(State._fields) - len(specs)))  # type: ignore[arg-type]
+    specs += [per_shard] * (len(State._fields) - len(specs))
+    return State(*specs)._replace(adapters=per_shard if shapes.adapters else None)
 
 
 def cache_shape(spec: AttentionSpec, pages: int, page_size: int, kernels: Kernels) -> tuple[int, ...]:
@@ -64,18 +72,21 @@ def cache_shape(spec: AttentionSpec, pages: int, page_size: int, kernels: Kernel
     return (spec.layers, pages, spec.kv_heads, 1 if spec.latent_size else 2, page_size, width)
 
 
-def new_state(shapes: Shapes, model: CausalLM, kernels: Kernels, dtype: np.dtype) -> State:
+def new_state(shapes: Shapes, model: CausalLM, layout: Layout, kernels: Kernels, dtype: np.dtype) -> State:
     slots, tokens, staged = shapes.max_sequences + 1, shapes.token_buckets[-1], shapes.stages > 1
     hidden = jnp.zeros((tokens, model.hidden_size), kernels.activation_dtype(dtype))
     sizes = (tokens, tokens, (sequences := shapes.sequences(tokens)), sequences + 1, sequences)
     caches = (cache_shape(segment.spec, shapes.num_pages, shapes.page_size, kernels) for segment in model.segments)
     loads = ((s.mlp_stages[0].size, s.counted_experts) for s in model.segments if s.counted_experts)
+    tapped = taps.store_shape(shapes, model.hidden_size, layout)
     return State(
         caches=tuple(kernels.allocate(shape, jnp.dtype(shapes.cache_dtype or dtype)) for shape in caches),
         hidden=hidden,
         handed_on=hidden if staged else None,
         in_pipeline=Located(*(jnp.zeros((shapes.stages, size), jnp.int32) for size in sizes)) if staged else None,
         expert_load=tuple(jnp.zeros(shape, jnp.int32) for shape in loads),
+        taps=kernels.allocate(tapped, taps.bits(dtype)) if shapes.taps else None,
+        banks=adapters.new_banks(model, shapes, dtype) if shapes.adapters else {},
         page_table=jnp.zeros((slots, shapes.max_pages), jnp.int32),
         lengths=jnp.zeros(slots, jnp.int32),
         last_tokens=jnp.zeros(slots, jnp.int32),
@@ -83,6 +94,7 @@ def new_state(shapes: Shapes, model: CausalLM, kernels: Kernels, dtype: np.dtype
         marks=jnp.zeros((slots, shapes.vocab_size), jnp.int32),
         bias_ids=jnp.zeros((slots, limits.MAX_LOGIT_BIAS_ENTRIES), jnp.int32),
         bias_values=jnp.zeros((slots, limits.MAX_LOGIT_BIAS_ENTRIES), jnp.float32),
+        adapters=jnp.full(slots, NO_ADAPTER, jnp.int32) if shapes.adapters else None,
     )
 
 
@@ -101,6 +113,10 @@ def set_history(
         bias_ids=state.bias_ids.at[slot].set(bias_ids),
         bias_values=state.bias_values.at[slot].set(bias_values),
     )
+
+
+def choose_adapter(layout: Layout, state: State, shard: Array, slot: Array, place: Array) -> State:
+    return state._replace(adapters=state.adapters.at[_own(layout, state, shard, slot)].set(place))
 
 
 def read_pages(layout: Layout, state: State, shard: Array, pages: Array) -> list[tuple[Array, ...]]:

@@ -23,7 +23,7 @@ def cpu_devices(count: int) -> list[Any]:
 
 def compiler_options(platform: str, program: str = "") -> dict[str, Any]:
     """Only the newer code generator writes a page without a pass over the pool."""
-    if platform == "cpu" and jax.__version_info__ < (0, 11) and program != "write_pages":
+    if platform == "cpu" and jax.__version_info__ < (0, 11) and program not in ("write_pages", "set_adapter"):
         return {"xla_cpu_use_fusion_emitters": False}  # the older code generator takes half the time
     return {}
 

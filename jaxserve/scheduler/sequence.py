@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxserve.protocol import Request
-from jaxserve.protocol.step import Admission
+from jaxserve.protocol.step import NO_ADAPTER, Admission
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -21,6 +21,7 @@ class Sequence:
     output: list[int] = field(default_factory=list)
     unscored: int = 0  # prompt tokens, counted from the end, whose log-probabilities are still to be scheduled
     guided: bool = False  # the host sees each of its tokens before the next is drawn
+    adapter: int = NO_ADAPTER  # its place on the device
     owner: Any = None  # the caller's; the scheduler does not look at it
 
     rank: tuple[int, int] = (0, 0)  # priority, then arrival; the lowest is served first
@@ -82,7 +83,9 @@ class Sequence:
     def admission(self) -> Admission:
         assert self.slot is not None
         sampling, prompt = self.request.sampling, self.request.prompt_token_ids
-        return Admission(self.slot, sampling, self.seed, self.index, prompt, tuple(self.output), self.budget)
+        return Admission(
+            self.slot, sampling, self.seed, self.index, prompt, tuple(self.output), self.budget, self.adapter
+        )
 
     def tokens(self, start: int, stop: int) -> list[int]:
         prompt = self.request.prompt_token_ids

@@ -10,6 +10,7 @@ from jax import Array
 
 from pallas_kernels.activation.reference import pointwise
 from pallas_kernels.bidirectional.reference import bidirectional_attention
+from pallas_kernels.low_rank.reference import add_low_rank
 from pallas_kernels.norm.reference import layer_norm
 from pallas_kernels.pooling.reference import pool
 from pallas_kernels.quantized.reference import QuantizedOps
@@ -46,6 +47,7 @@ class Kernels:
     logsumexp: Callable[..., Array]
     allocate: Callable[[tuple[int, ...], np.dtype], Array]  # under jit: an array whose contents are unspecified
     activation_dtype: Callable[[np.dtype], np.dtype]  # what the ops take and return, given the weights' dtype
+    add_low_rank: Callable[..., Array] = add_low_rank
     # An encoder's ops, for which a back end need not have kernels of its own.
     layer_norm: Callable[..., Array] = layer_norm
     pointwise: Callable[..., Array] = pointwise

@@ -12,6 +12,7 @@ from pallas_kernels.attention import cpu as attention
 from pallas_kernels.attention.reference import plan_attention
 from pallas_kernels.backends import Kernels, Unavailable
 from pallas_kernels.bidirectional import cpu as bidirectional
+from pallas_kernels.low_rank import cpu as low_rank
 from pallas_kernels.matmul import cpu as matmul
 from pallas_kernels.moe import cpu as moe
 from pallas_kernels.native.library import call, instruction_sets, set_thread_count, thread_count
@@ -51,6 +52,7 @@ def load(*, exact: bool = True, layer_bytes: int = 0, isa: str | None = None, vn
         route=functools.partial(moe.route, isa=isa),
         route_by_group=functools.partial(moe.route_by_group, isa=isa),
         apply_experts=functools.partial(moe.apply_experts, isa=isa),
+        add_low_rank=functools.partial(low_rank.add_low_rank, isa=isa),
         rms_norm=functools.partial(norm.rms_norm, isa=isa),
         rotate_and_store=functools.partial(rotary.rotate_and_store, isa=isa),
         rotate_and_store_latent=functools.partial(rotary.rotate_and_store_latent, isa=isa),

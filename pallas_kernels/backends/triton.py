@@ -67,6 +67,7 @@ def build(target: Target, *, exact: bool = True) -> Kernels:
     import triton
 
     from pallas_kernels.attention import triton as attention
+    from pallas_kernels.low_rank import triton as low_rank
     from pallas_kernels.matmul import triton as matmul
     from pallas_kernels.moe import triton as moe
     from pallas_kernels.norm import triton as norm
@@ -88,6 +89,7 @@ def build(target: Target, *, exact: bool = True) -> Kernels:
         route=functools.partial(moe.route, target),
         route_by_group=functools.partial(moe.route_by_group, target),
         apply_experts=functools.partial(moe.apply_experts, target),
+        add_low_rank=functools.partial(low_rank.add_low_rank, target),
         rms_norm=functools.partial(norm.rms_norm, target),
         rotate_and_store=functools.partial(rotary.rotate_and_store, target),
         rotate_and_store_latent=functools.partial(rotary.rotate_and_store_latent, target),

@@ -87,6 +87,26 @@ struct ExpertsCall {
   int64_t chosen, rows, hidden, top_k;
 };
 
+// Tokens that have one adapter.
+struct AdapterTile {
+  const int64_t* tokens;
+  int64_t count, adapter;
+};
+
+constexpr int64_t kAdapterTileRows = 16;
+
+struct LowRankCall {
+  const float *y, *x;
+  const void *down, *up;  // [adapters, parts, rank, inputs] and [adapters, rank, outputs]
+  Type type;
+  const int32_t *ranks, *widths;  // [adapters, parts] and [parts]
+  const AdapterTile* tiles;
+  float* out;  // it can be `y`, unless gated
+  int64_t tile_count, adapters, parts, rank, inputs, outputs;
+  bool gated;
+  Activation activation;
+};
+
 struct NormCall {
   const float *x, *residual, *weight;
   float *out, *total;
@@ -201,6 +221,7 @@ struct Kernels {
   void (*route)(const RouteCall&);
   void (*route_by_group)(const GroupRouteCall&);
   void (*apply_experts)(const ExpertsCall&);
+  void (*add_low_rank)(const LowRankCall&);
   void (*rms_norm)(const NormCall&);
   void (*rotate_and_store)(const RotaryCall&);
   void (*rotate_and_store_latent)(const LatentCall&);

@@ -181,6 +181,40 @@ void apply_experts(Floats<2> x, Ints<2> choices, Floats<2> gates, Any gate_up, A
               second_bias, layer, rows, *out, *sorted, *activations, isa, activation);
 }
 
+void add_low_rank(Floats<2> y, Floats<2> x, Any down, Any up, Ints<3> ranks, Ints<1> choices, Ints<1> widths,
+                  Scalar layer, Scalar rows, Out<Floats<2>> out, int64_t isa, bool gated, int64_t activation) {
+  const int64_t layers = size(ranks, 0), adapters = size(ranks, 1), parts = size(ranks, 2), count = real_rows(rows, x);
+  const int64_t tokens = size(x, 0), inputs = within("the inputs", size(x, 1), 1, 1 << 30), outputs = size(y, 1);
+  expect_shape("up", up, {layers, adapters, kAnySize, outputs});
+  const int64_t rank = size(up, 2);
+  expect_shape("down", down, {layers, adapters, parts, rank / 8 * 8, inputs});
+  expect_shape("up", up, {layers, adapters, rank / 8 * 8, outputs});
+  expect_shape("y", y, {tokens, outputs});
+  expect_shape("the choices", choices, {tokens});
+  expect_shape("the widths", widths, {parts});
+  expect_shape("the result", *out, {tokens, gated ? outputs / 2 : outputs});
+  if (down.element_type() != up.element_type()) refuse("down and up must have one type");
+  const auto* own_ranks = static_cast<const int32_t*>(at_layer(ranks, layer));
+  int64_t total = 0;
+  for (int64_t part = 0; part < parts; ++part) total += within("a width", widths.typed_data()[part], 0, outputs);
+  within("the sum of the widths", total, outputs, outputs);
+
+  const SortedAssignments sorted(choices.typed_data(), count, adapters + 1);
+  std::vector<int64_t> order(count);
+  for (int64_t row = 0; row < count; ++row) order[within("an adapter's run", sorted.places[row], 0, count - 1)] = row;
+  std::vector<AdapterTile> tiles;
+  for (int64_t adapter = 0; adapter <= adapters; ++adapter) {
+    for (int64_t at = sorted.starts[adapter], end = sorted.starts[adapter + 1]; at < end; at += kAdapterTileRows) {
+      for (int64_t i = 0; adapter < adapters && i < parts; ++i) within("a rank", own_ranks[adapter * parts + i], 0, rank);
+      tiles.push_back({order.data() + at, std::min(kAdapterTileRows, end - at), adapter});
+    }
+  }
+  kernels(isa).add_low_rank({y.typed_data(), x.typed_data(), at_layer(down, layer), at_layer(up, layer),
+                             type_of("a bank", down), own_ranks, widths.typed_data(), tiles.data(), out->typed_data(),
+                             int64_t(tiles.size()), adapters, parts, rank, inputs, outputs, gated,
+                             activation_of(activation)});
+}
+
 // A call with only its weights set, from entry `layer` of their stacks. With `experts`, that axis follows the layers.
 MatmulCall quantized_at(Any codes, Any scales, Any zeros, int64_t kind, int64_t group, int64_t panels, int64_t inputs,
                         int64_t layer, int64_t experts = 0) {
@@ -463,6 +497,9 @@ HANDLER(apply_experts, .Arg<Floats<2>>().Arg<Ints<2>>().Arg<Floats<2>>().Arg<Any
                        .Arg<Floats<3>>().Arg<Floats<3>>().Arg<Scalar>().Arg<Scalar>()
                        .Ret<Floats<2>>().Ret<Floats<2>>().Ret<Floats<2>>()
                        .Attr<int64_t>("isa").Attr<int64_t>("activation"));
+HANDLER(add_low_rank, .Arg<Floats<2>>().Arg<Floats<2>>().Arg<Any>().Arg<Any>().Arg<Ints<3>>().Arg<Ints<1>>()
+                      .Arg<Ints<1>>().Arg<Scalar>().Arg<Scalar>()
+                      .Ret<Floats<2>>().Attr<int64_t>("isa").Attr<bool>("gated").Attr<int64_t>("activation"));
 HANDLER(quantized_matmul, .Arg<Floats<2>>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Floats<2>>()
                           .Arg<Scalar>().Arg<Scalar>().Ret<Floats<2>>().Ret<Any>()
                           .Attr<int64_t>("isa").Attr<int64_t>("codes").Attr<int64_t>("group").Attr<bool>("vnni")

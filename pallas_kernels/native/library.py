@@ -19,7 +19,7 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # slowest first; `kernels_for
 HANDLERS = (
     *("matmul", "take_rows", "route", "apply_experts", "rms_norm", "rotate_and_store", "attention"),
     *("matmul_per_head", "route_by_group", "rotate_and_store_latent", "sample", "logsumexp", "allocate"),
-    *("layer_norm", "pointwise", "bidirectional_attention", "pool"),
+    *("layer_norm", "pointwise", "bidirectional_attention", "pool", "add_low_rank"),
     *("quantized_matmul", "quantized_experts", "quantized_take_rows"),
 )
 MAX_THREADS = 64

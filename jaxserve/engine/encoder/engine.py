@@ -99,6 +99,15 @@ class EncoderEngine:
     def reshard(self, *_: Any, **settings: Any) -> NoReturn:
         raise ConfigError(f"{self._info.model} is an encoder, which runs on one device, so it cannot be resharded")
 
+    def adapters(self) -> tuple[()]:
+        return ()
+
+    def _cannot_change(self, *_: Any, **options: Any) -> NoReturn:
+        raise ConfigError(f"{self._info.model} is an encoder, which has no adapters, live weights or sleep")
+
+    load_adapter = unload_adapter = update_weights = sleep = wake = _cannot_change
+    asleep = False
+
     async def _encode_in_time(self, request: EncodeRequest) -> Encoded:
         tasks.check_task(request, self.parts)
         try:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxserve.runner.launched import Launched
+from jaxserve.runner.runner import Runner
 from jaxserve.scheduler import Sequence
 
 
@@ -15,6 +16,10 @@ class Outlook(NamedTuple):
 
 class Drafter(ABC):
     cost = 0.0  # of drafting one token, in steps of the model. It is a first guess, until that has been timed.
+    taps: tuple[int, ...] = ()  # the layers whose hidden states the model must keep, for `Runner.read_taps`
+
+    def attach(self, runner: Runner) -> None:  # noqa: B027
+        """Before the first step, and whenever the model's runner, weights or KV cache have been replaced."""
 
     @abstractmethod
     def outlook(self, sequence: Sequence, most: int) -> Outlook:

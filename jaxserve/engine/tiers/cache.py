@@ -74,11 +74,17 @@ class Tiers:
         for pool in self._pools:
             pool.below = self._take
 
+    def detach(self, *, save: bool) -> None:
+        """From an idle engine, before its pool is freed."""
+        if save:
+            self.save()
+        self._pools = []
+
     async def fetch(self, sequence: Sequence) -> None:
         """Before it is queued. Where no store can have its next page, this returns without yielding."""
-        if not self._lowest:
-            return
         pools, form = self._pools, self._form
+        if not self._lowest or not pools:
+            return
         name = partial(sequence.page_name, page_size=pools[0].page_size)
         start, end = 0, pools[0].borrowable(sequence)
         while start < end and (any(p.find(name(start)) is not None for p in pools) or self.host.touch(name(start))):
@@ -100,10 +106,10 @@ class Tiers:
     def save(self) -> None:
         """Sends down what the device still holds, most valuable first, while time and room last. No step may run."""
         deadline, lowest = time.monotonic() + SAVE_SECONDS, self._lowest
-        room = (lowest.store.limit if lowest else self.host.limit) // self._form.entry_bytes // len(self._pools)
+        room = (lowest.store.limit if lowest else self.host.limit) // self._form.entry_bytes
         size = min(self.host.limit // self._form.page_bytes, self._most_in_transit, 64)
         for shard, pool in enumerate(self._pools):
-            named, sent = pool.named()[:room], 0
+            named, sent = pool.named()[: room // len(self._pools)], 0
             while sent < len(named) and self.settle(deadline) and (not lowest or lowest.writable):
                 self._send(shard, named[sent : sent + size])
                 sent += size

@@ -14,7 +14,7 @@ from jaxserve import scheduler
 from jaxserve.engine.generation import namespace_of
 from jaxserve.engine.tiers.entry import finite
 from jaxserve.engine.tiers.store import BATCH_BYTES
-from jaxserve.protocol import Request
+from jaxserve.protocol import ModelInfo, Request
 
 if TYPE_CHECKING:
     from jaxserve.engine.loop import Loop
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 
 class Handover:
-    def __init__(self, request: Request, parts: "Parts", tiers: "Tiers", loop: "Loop") -> None:
+    def __init__(self, request: Request, info: ModelInfo, parts: "Parts", tiers: "Tiers", loop: "Loop") -> None:
         self._parts, self._host, self._form, self._loop = parts, tiers.host, tiers.form, loop
-        sequence = scheduler.Sequence(request, 0, 0, 1, namespace_of(request, parts.info))
+        sequence = scheduler.Sequence(request, 0, 0, 1, namespace_of(request, info))
         pages = min(parts.scheduler.schedulers[0].pool.borrowable(sequence), self._host.limit // self._form.page_bytes)
         self._names = [sequence.page_name(index, parts.info.page_size) for index in range(pages)]
 
@@ -59,7 +59,8 @@ class Handover:
     def _read(self, names: list[bytes]) -> dict[bytes, Any]:
         """In the engine's thread. A page is named when it is scheduled, and a pipeline may not have written it yet."""
         copies: dict[bytes, Any] = {}
-        for shard, each in enumerate(self._parts.scheduler.schedulers):
+        current = self._loop.drives(self._parts.scheduler)  # or its pool has been given up since
+        for shard, each in enumerate(self._parts.scheduler.schedulers if current else ()):
             writing = each.being_written() if each.stages > 1 else ()
             pages = {name: each.pool.find(name) for name in names if name not in copies}
             found = {name: page for name, page in pages.items() if page is not None and page not in writing}
