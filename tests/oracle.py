@@ -14,37 +14,44 @@ CONFIG = tiny.FAMILIES[NAME]
 
 
 @functools.cache
-def _weights():
+def weights():
     return {
         name.removeprefix("model.").removesuffix(".weight"): w.astype(float) for name, w in tiny.weights(NAME).items()
     }
 
 
-def _norm(x, weight):
+def norm(x, weight):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + CONFIG["rms_norm_eps"]) * weight
+
+
+def attention(x, w, prefix, heads, theta):
+    count, dim = len(x), len(w[f"{prefix}self_attn.q_proj"]) // heads
+    turn = np.exp(1j * np.arange(count)[:, None, None] * float(theta) ** (-np.arange(0, dim, 2) / dim))
+    q, k, v = ((x @ w[f"{prefix}self_attn.{n}_proj"].T).reshape(count, -1, dim) for n in "qkv")
+    k, v = (a.repeat(heads // a.shape[1], axis=1) for a in (k, v))
+    q, k = ((a[..., : dim // 2] + 1j * a[..., dim // 2 :]) * turn for a in (q, k))
+    scores = np.einsum("qhd,khd->hqk", q, k.conj()).real / dim**0.5
+    shares = np.exp(log_softmax(np.where(np.tri(count) > 0, scores, -np.inf)))
+    return np.einsum("hqk,khd->qhd", shares, v).reshape(count, -1) @ w[f"{prefix}self_attn.o_proj"].T
+
+
+def mlp(x, w, prefix):
+    gate, up = (x @ w[f"{prefix}mlp.{n}_proj"].T for n in ("gate", "up"))
+    return (gate / (1 + np.exp(-gate)) * up) @ w[f"{prefix}mlp.down_proj"].T
 
 
 def hidden_states(ids):
     """After each layer."""
-    w, count, heads = _weights(), len(ids), CONFIG["num_attention_heads"]
-    dim, x, states = CONFIG["hidden_size"] // heads, _weights()["embed_tokens"][list(ids)], []
-    turn = np.exp(1j * np.arange(count)[:, None, None] * float(CONFIG["rope_theta"]) ** (-np.arange(0, dim, 2) / dim))
-    for layer in (f"layers.{i}" for i in range(CONFIG["num_hidden_layers"])):
-        h = _norm(x, w[f"{layer}.input_layernorm"])
-        q, k, v = ((h @ w[f"{layer}.self_attn.{n}_proj"].T).reshape(count, -1, dim) for n in "qkv")
-        k, v = (a.repeat(heads // a.shape[1], axis=1) for a in (k, v))
-        q, k = ((a[..., : dim // 2] + 1j * a[..., dim // 2 :]) * turn for a in (q, k))
-        scores = np.einsum("qhd,khd->hqk", q, k.conj()).real / dim**0.5
-        attention = np.exp(log_softmax(np.where(np.tri(count) > 0, scores, -np.inf)))
-        x = x + np.einsum("hqk,khd->qhd", attention, v).reshape(count, -1) @ w[f"{layer}.self_attn.o_proj"].T
-        h = _norm(x, w[f"{layer}.post_attention_layernorm"])
-        gate, up = (h @ w[f"{layer}.mlp.{n}_proj"].T for n in ("gate", "up"))
-        states.append(x := x + (gate / (1 + np.exp(-gate)) * up) @ w[f"{layer}.mlp.down_proj"].T)
+    w, x, states = weights(), weights()["embed_tokens"][list(ids)], []
+    for layer in (f"layers.{i}." for i in range(CONFIG["num_hidden_layers"])):
+        h = norm(x, w[f"{layer}input_layernorm"])
+        x = x + attention(h, w, layer, CONFIG["num_attention_heads"], CONFIG["rope_theta"])
+        states.append(x := x + mlp(norm(x, w[f"{layer}post_attention_layernorm"]), w, layer))
     return states
 
 
 def logits(ids):
-    return _norm(hidden_states(ids)[-1], _weights()["norm"]) @ _weights()["embed_tokens"].T
+    return norm(hidden_states(ids)[-1], weights()["norm"]) @ weights()["embed_tokens"].T
 
 
 def log_softmax(x):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxserve.protocol import ConfigError
 from jaxserve.runner.shapes import Shapes
 from sharding import Layout
 from sharding.collectives import gather
@@ -16,8 +17,17 @@ from sharding.collectives import gather
 AXES = ("batch", "heads")
 
 
+def refuse_pipeline(layout: Layout) -> None:
+    if layout.count("layers") > 1:
+        raise ConfigError(
+            f"mesh {layout} is a pipeline, which keeps no hidden states for an EAGLE-3 head; use a mesh without one"
+        )
+
+
 def store_shape(shapes: Shapes, hidden: int, layout: Layout) -> tuple[int, int]:
     """Per device."""
+    if shapes.taps:
+        refuse_pipeline(layout)
     return shapes.num_pages * shapes.page_size, -(-len(shapes.taps) * hidden // layout.count("heads"))
 
 
