@@ -1,9 +1,11 @@
 """Real engines for tests. Compiling is most of their cost, so they compile only what they run, or share what is."""
 
+import contextlib
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
+import jax
 import numpy as np
 
 from jaxserve import LLM, SamplingParams
@@ -53,6 +55,43 @@ def borrow(parts, *, max_tokens=None, pages=None, caching=True, window=0, drafte
     info = replace(parts.info, num_pages=pages * shapes.shards, prefix_caching=caching)
     parts = replace(parts, info=info, scheduler=scheduler, runner=runner)
     return Frontend(LocalEngine(EngineConfig(info.model), parts, drafter=drafter))
+
+
+@contextlib.contextmanager
+def no_compile():
+    compiles = []
+
+    def note(event, seconds, **details):
+        compiles.extend([details] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield
+        assert compiles == []
+        jax.jit(lambda: 0)()
+        assert compiles, "compiles are no longer reported under that name"
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+@contextlib.contextmanager
+def held(llm):
+    """The engine launches no step within the block, but takes calls and requests."""
+    loop = llm.backend._loop
+
+    def hold():
+        loop._scheduler.schedule = lambda _: None
+        loop._wait_for_work = lambda: loop._inbox.get()()
+
+    def release():
+        del scheduler.schedule, loop._wait_for_work
+
+    scheduler = loop._scheduler
+    loop.call(hold)
+    try:
+        yield
+    finally:
+        loop.call(release)
 
 
 def ids(tokens):

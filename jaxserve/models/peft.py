@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,6 +110,7 @@ def write_adapter(adapter: Adapter, folder: str | os.PathLike[str], base_model: 
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     (folder / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
+    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # the library's file is for its owner alone
 
 
 def _check_variant(fields: Fields) -> None:

@@ -91,6 +91,7 @@ def first_failure(kernels: Kernels, model: ModelConfig, layout: Layout, dtype: n
         latent_head_dim=latent.value_dim if latent else 0,
         groups=groups.count if groups else 0,
         top_groups=groups.chosen if groups else 0,
+        adapter_rank=shapes.adapter_rank,
         rows=(16,),
         batches=(((1, min(1100, model.max_positions)), (20, 23)),),  # a decode whose keys are split, and a prefill
     )

@@ -34,7 +34,7 @@ class Result(NamedTuple):
 def check_all(kernels: Kernels, dtype: Any, ops: Collection[str] | None = None) -> Iterator[Result]:
     """Every op at full size, timed, the products also quantized; then small, with what some families add."""
     full = _full_sizes(kernels, dtype)
-    yield from check(kernels, dataclasses.replace(full, schemes=SCHEMES), timed=True, ops=ops)
+    yield from check(kernels, dataclasses.replace(full, schemes=SCHEMES, adapter_rank=16), timed=True, ops=ops)
     small = {"hidden": 256, "mlp": 192, "expert_mlp": 192, "rows": (16,), "batches": (((1, 1100), (20, 23)),)}
     extras = {"window": 100, "soft_cap": 5.0, "sinks": True, "biases": True, "head_norms": True, "footprint": 0}
     for head_dim, activation, own in ((64, "clamped", {"experts"}), (256, "gelu", {"matmul", "rotary"})):

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import Kernels, RaggedBatch
+from pallas_kernels.low_rank.reference import Bank, group_tokens
 from pallas_kernels.quantized.form import BITS, Quantized, Scheme
 
 
@@ -41,6 +42,7 @@ class Sizes:
     latent_head_dim: int = 0  # what each head makes of it
     groups: int = 0  # for routing by group
     top_groups: int = 0
+    adapter_rank: int = 0  # for low-rank terms
     schemes: tuple[Scheme, ...] = ()  # the matmul and the experts are also tried with weights in each of these
     rows: tuple[int, ...]  # a case of each op for each of these
     batches: tuple[tuple[tuple[int, int], ...], ...]  # for attention: each sequence's new tokens and its length
@@ -67,7 +69,14 @@ class Case(NamedTuple):
 
 def all_cases(sizes: Sizes, activations: np.dtype) -> Iterator[Case]:
     rotary = (_per_head, _rotary_of_latents) if sizes.latent else (_rotary,)
-    for make in (_matmul, _norm, *rotary, *[_route, _experts] * bool(sizes.experts), _sample):
+    for make in (
+        _matmul,
+        _norm,
+        *rotary,
+        *[_route, _experts] * bool(sizes.experts),
+        *[_low_rank] * bool(sizes.adapter_rank),
+        _sample,
+    ):
         yield from (make(sizes, activations, rows) for rows in sizes.rows)
     for scheme, product in itertools.product(sizes.schemes, (_matmul, *[_experts] * bool(sizes.experts))):
         yield from (product(sizes, activations, rows, scheme) for rows in sizes.rows)
@@ -231,6 +240,26 @@ def _experts(sizes: Sizes, dtype: np.dtype, rows: int, scheme: Scheme | None = N
     shape = f"{rows} x {hidden} -> {inner}, top {sizes.top_k} of {count}" + (f", {scheme.codes}" if scheme else "")
     slack = 0.0 if not scheme else 0.08 if scheme.codes == "fp8" else 0.03  # for the second product's activations
     return Case("experts", shape, 6 * choices.size * hidden * inner, each * len(np.unique(choices)), prepare, slack)
+
+
+def _low_rank(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:
+    adapters, rank, hidden, inner = 8, sizes.adapter_rank, sizes.hidden, sizes.mlp
+    entries = 2 * rank * (hidden + inner)
+
+    def prepare(kernels: Kernels) -> Call:
+        def function(layer: Array, state: Any, y: Array, x: Array, bank: Bank, choices: Array) -> Any:
+            settings = {"widths": (inner, inner), "activation": sizes.activation}
+            groups = group_tokens(choices, rows, adapters)
+            return kernels.add_low_rank(y, x, bank, layer, groups, rows, **settings), state
+
+        down = _normal((2, adapters, 2, rank, hidden), sizes.dtype, 0, hidden**-0.5)
+        up = _normal((2, adapters, rank, 2 * inner), sizes.dtype, 1, rank**-0.5)
+        bank = Bank(*map(jnp.asarray, (down, up, np.full((2, adapters, 2), rank, np.int32))))
+        tokens = _normal((rows, 2 * inner), np.float32, 2), _normal((rows, hidden), dtype, 3)
+        return Call(function, (*tokens, bank, np.arange(rows, dtype=np.int32) % (adapters + 1)), 2)
+
+    size = min(rows, adapters) * entries * sizes.dtype.itemsize + rows * inner * (8 + dtype.itemsize)
+    return Case("lora", f"{rows} x {hidden} -> rank {rank} -> {inner}, gated", 2 * rows * entries, size, prepare)
 
 
 def _sample(sizes: Sizes, dtype: np.dtype, rows: int) -> Case:

@@ -21,8 +21,8 @@ SIZES = selftest.Sizes(dtype=BF16, page_size=16, **SHAPES, **EXTRAS, rows=(3,), 
 
 @pytest.mark.parametrize("name", [cpu_paths()[-1], "triton"])
 def test_every_op_of_right_kernels_passes(name):
-    results = list(selftest.check(back_end(name), SIZES))
-    assert [r.op for r in results] == ["matmul", "norm", "rotary", "route", "experts", "sampling", "attention"]
+    results = list(selftest.check(back_end(name), dataclasses.replace(SIZES, adapter_rank=8)))
+    assert [r.op for r in results] == ["matmul", "norm", "rotary", "route", "experts", "lora", "sampling", "attention"]
     assert [r for r in results if r.failure] == []
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from pallas_kernels import RaggedBatch, Unavailable, load
 from pallas_kernels.backends.triton import build
+from pallas_kernels.low_rank.reference import Bank, group_tokens
 from pallas_kernels.quantized.form import Scheme
 from pallas_kernels.triton_support.target import Target, Update, Write
 from pallas_kernels.tuned import read
@@ -109,6 +110,20 @@ def quantized_step(kernels, tokens, scheme, dtype=jnp.bfloat16):
     return jax.jit(step).trace()
 
 
+def low_rank_step(kernels, tokens, rank=16, dtype=jnp.bfloat16):
+    """Traces eight adapters' terms for Llama-3.1-8B."""
+
+    def add(inputs, widths, activation=""):
+        down, up = jnp.zeros((2, 8, len(widths), rank, inputs), dtype), jnp.zeros((2, 8, rank, sum(widths)), dtype)
+        bank, groups = Bank(down, up, jnp.zeros(down.shape[:3], jnp.int32)), group_tokens(jnp.arange(tokens), 1, 8)
+        y, x = jnp.zeros((tokens, sum(widths))), jnp.zeros((tokens, inputs), dtype)
+        return kernels.add_low_rank(y, x, bank, 0, groups, 1, widths=widths, activation=activation)
+
+    return jax.jit(
+        lambda: (add(4096, (4096, 1024, 1024)), add(4096, (14336,) * 2, "silu"), add(14336, (4096,)))
+    ).trace()
+
+
 def launches_of(capability, tuned, token_counts, copy_engine=True, step=llama_step, **settings):
     """Every distinct kernel that the steps use."""
     found = {}
@@ -162,6 +177,15 @@ def test_float16_runs_one_matrix_instruction_over_the_same_steps_at_every_row_co
     calls = launches_of(90, read(H100), [16, 32, 512], dtype=jnp.float16)
     tiles = [call.constants for call in calls if "DEPTH" in call.constants]
     assert {(t["ROWS"] >= 64, t["DEPTH"], t["TRANSPOSED"]) for t in tiles} == {(True, 64, False)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "rank", "dtype"), [(90, 16, jnp.bfloat16), (80, 8, jnp.float32), (86, 256, jnp.float16)]
+)
+def test_the_low_rank_kernels_compile_once_for_every_bucket(launch, capability, rank, dtype):
+    calls = launches_of(capability, {}, [16, 512, 8192], step=low_rank_step, rank=rank, dtype=dtype)
+    assert len(list(compile_all(launch, calls, capability))) == 6
 
 
 def test_all_buckets_together_need_few_compilations():

@@ -81,6 +81,17 @@ static void experts(Type type, int64_t rows, Activation activation) {
   report("gates", gates), report("experts", out);
 }
 
+static void low_rank(Type type, bool gated) {
+  const int64_t rows = 9, inputs = 37, rank = 8, adapters = 2, tokens[] = {0, 2, 3, 5, 8, 7, 1, 4, 6};
+  const int32_t widths[] = {75, 75}, ranks[] = {3, 0, 8, 5};
+  const auto down = stored(type, adapters * 2 * rank * inputs), up = stored(type, adapters * rank * 150);
+  const AdapterTile tiles[] = {{tokens, 5, 1}, {tokens + 5, 1, 0}, {tokens + 6, 3, adapters}};
+  Floats y = floats(rows * 150), x = floats(rows * inputs), out(rows * (gated ? 75 : 150));
+  ISA.add_low_rank({y.data(), x.data(), down.data(), up.data(), type, ranks, widths, tiles, out.data(), 3, adapters, 2,
+                    rank, inputs, 150, gated, Activation::kGelu});
+  report("low rank", out);
+}
+
 static void attention(Type type, int64_t head_dim, int64_t reach) {
   const int64_t rows = 580, heads = 6, kv_heads = 2, group = 3, pages = 37;
   auto pool = stored(type, pages * kv_heads * 2 * 16 * head_dim);
@@ -176,6 +187,7 @@ int main() {
   for (Type type : {Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
     for (int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 17, 203}) matmul(type, rows, false), matmul(type, rows, true);
     experts(type, 1, Activation::kGelu), experts(type, 30, Activation::kClamped);
+    low_rank(type, false), low_rank(type, true);
     attention(type, 64, 1 << 30), attention(type, 58, 100);
     latents(type, 32, 16), latents(type, 35, 6);
   }
