@@ -17,6 +17,7 @@ from jaxserve.cli.plan import plan
 from jaxserve.cli.selftest import selftest
 from jaxserve.cli.serve import serve
 from jaxserve.cli.talk import chat, generate
+from jaxserve.cli.tune import tune
 from jaxserve.protocol import JaxserveError
 
 COMMANDS = (
@@ -31,6 +32,7 @@ COMMANDS = (
     kafka,
     bench,
     eval,
+    tune,
     plan,
     convert,
     selftest,

@@ -6,6 +6,7 @@ from typing import Any
 from jaxserve.batch.settings import CallSettings, InputSettings, KafkaSettings, RaySettings, RowSettings, RunSettings
 from jaxserve.cli.flags import shown, spelling
 from jaxserve.cli.settings import (
+    AdapterFlags,
     ConnectionFlags,
     ModelsConfig,
     ProcessConfig,
@@ -53,8 +54,8 @@ config alone. | see [planner.md](planner.md) |
 | `jaxserve convert MODEL OUTPUT [--dtype TYPE] [--revision NAME] [--overwrite]` | Writes an Orbax checkpoint that \
 loads onto any mesh. | see [checkpoints.md](checkpoints.md) |
 
-MODEL is a hub id, a Hugging Face folder, or a folder that `convert` wrote. With `--server HOST:PORT`, `generate` and
-`chat` take no MODEL.
+MODEL is a hub id, a Hugging Face folder, or a folder that `convert` wrote. With `--server HOST:PORT`, it is the name of
+one of the server's models or adapters, and can be left out.
 
 `--config FILE` reads `model` and any of the settings of `serve`, or a gateway's, from YAML. A key is a flag's name,
 with dashes or underscores. Flags override the file, and `null` keeps the default. An unknown, repeated or empty key is
@@ -70,6 +71,7 @@ SECTIONS = {
     "Process": (ProcessConfig, ""),
     "Sampling": (SamplingFlags, ""),
     "Connection": (ConnectionFlags, ""),
+    "Adapter": (AdapterFlags, "It is also a keyword of `run_batch`, `RayStage` and `evaluate`.\n\n"),
     "Workload": (WorkloadFlags, ""),
     "Evaluation": (EvalSettings, "Each is also a keyword of `evaluate`.\n\n"),
     "Rows": (RowSettings, "These and the next four groups are also keywords of `run_batch`.\n\n"),

@@ -1,5 +1,6 @@
 """A causal language model: embed, scanned segments, head."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -106,24 +107,8 @@ class Segment(nnx.Module):
         rotations, stage = self.rotation_tables.get_value()[:, positions], run.layout.index("layers")
         first = _entry([start for start, _ in self.stages], stage)
 
-        def finish(x: Array, which: int, layer: Array) -> Array:
-            if len(self.output_norms):
-                x, _ = self.output_norms[which](run, x, jnp.zeros_like(x), layer)
-            return _times(x, self.residual_scale)
-
         def block(mlp: Any, carry: Any, layer: Array, own: Array, real: Array | bool) -> tuple[Any, Array | None]:
-            """`layer` counts from the stage's first layer, and `own` from its first with this kind of MLP."""
-            (x, residual, cache, tapped), number, choices = carry, first + layer, None
-            rotation, window = rotations[_entry(self.table_of_layer, number)], _entry(self.windows, number)
-            x, residual = self.attention_norm(run, x, residual, layer)
-            with jax.named_scope("attention"):
-                x, cache = self.attention(run, x, cache, layer, attend, rotation, window)
-            x, residual = self.mlp_norm(run, finish(x, 0, layer), residual, layer)
-            with jax.named_scope("experts" if isinstance(mlp, Experts) else "mlp"):
-                x, choices = mlp(run, x, own, real) if isinstance(mlp, Experts) else (mlp(run, x, own), None)
-            x = finish(x, 1, layer)
-            tapped = [jnp.where(number == tap, x + residual, old) for tap, old in zip(taps, tapped, strict=True)]
-            return (x, residual, cache, tapped), choices
+            return self.block(run, mlp, carry, rotations, attend, taps, first + layer, layer, own, real)
 
         def scan(mlp: Any, stages: spans.Spans, carry: Any) -> tuple[Any, Array | None]:
             counts, size = [span.stop - span.start for span in stages], stages[0].size
@@ -145,6 +130,38 @@ class Segment(nnx.Module):
             carry, _ = scan(self.dense_mlp, self.dense_stages, carry)
         (x, residual, cache, tapped), choices = scan(self.mlp, self.mlp_stages, carry)
         return x, residual, cache, tapped, choices
+
+    def block(
+        self,
+        run: Pass,
+        mlp: Any,
+        carry: Any,  # x, residual, cache, and a hidden state for each of `taps`
+        rotations: Array,  # the tokens' rows of `rotation_tables`
+        attend: Any,
+        taps: Sequence[int],
+        number: Array,  # counts from the model's first layer,
+        layer: Array,  # this from the stage's,
+        own: Array,  # and this from the stage's first with this kind of MLP
+        real: Array | bool = True,
+    ) -> tuple[Any, Array | None]:
+        """One layer. Training has a loop of its own around it."""
+
+        def finish(x: Array, which: int) -> Array:
+            if len(self.output_norms):
+                x, _ = self.output_norms[which](run, x, jnp.zeros_like(x), layer)
+            return _times(x, self.residual_scale)
+
+        (x, residual, cache, tapped), choices = carry, None
+        rotation, window = rotations[_entry(self.table_of_layer, number)], _entry(self.windows, number)
+        x, residual = self.attention_norm(run, x, residual, layer)
+        with jax.named_scope("attention"):
+            x, cache = self.attention(run, x, cache, layer, attend, rotation, window)
+        x, residual = self.mlp_norm(run, finish(x, 0), residual, layer)
+        with jax.named_scope("experts" if isinstance(mlp, Experts) else "mlp"):
+            x, choices = mlp(run, x, own, real) if isinstance(mlp, Experts) else (mlp(run, x, own), None)
+        x = finish(x, 1)
+        tapped = [jnp.where(number == tap, x + residual, old) for tap, old in zip(taps, tapped, strict=True)]
+        return (x, residual, cache, tapped), choices
 
 
 class CausalLM(nnx.Module):
@@ -223,5 +240,16 @@ def _entry(values: Sequence[int], index: Array | int) -> Any:
 
 
 def _times(x: Array, factor: float) -> Array:
+    return x if factor == 1 else _unfused_product(x, factor)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _unfused_product(x: Array, factor: float) -> Array:
     """The select keeps XLA from fusing the product into a later sum, which it does in some buckets only."""
-    return x if factor == 1 else jnp.where(x != 0, x.astype(jnp.float32) * factor, 0).astype(x.dtype)
+    return jnp.where(x != 0, x.astype(jnp.float32) * factor, 0).astype(x.dtype)
+
+
+@_unfused_product.defjvp
+def _product_rule(factor: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The select's own derivative is zero at zero, so a weight of zero would never move."""
+    return _unfused_product(primals[0], factor), tangents[0] * factor

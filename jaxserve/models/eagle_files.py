@@ -61,6 +61,33 @@ def configure(settings: Mapping[str, Any], target: ModelConfig) -> EagleConfig:
     )
 
 
+def describe(target: ModelConfig, draft_vocab_size: int) -> dict[str, Any]:
+    """The `config.json` of a new head, in SpecForge's form. It names its layers under both meanings of the key."""
+    taps = usual_taps(target.layers) if target.layers >= 8 else (0, (target.layers - 1) // 2, target.layers - 1)
+    heads, head_dim = (max(target.hidden_size // 64, 1), 64) if target.latent else (target.heads, target.head_dim)
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": draft_vocab_size,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": 4 * target.hidden_size if target.experts else target.mlp_size,
+        "hidden_act": "silu",
+        "num_attention_heads": heads,
+        # All that it learns of the newest token passes through its values, so those must not be few.
+        "num_key_value_heads": max(n for n in range(1, heads + 1) if heads % n == 0 and n <= max(1024 // head_dim, 1)),
+        "head_dim": head_dim,
+        "max_position_embeddings": target.max_positions,
+        "rope_theta": 500_000.0,
+        "rms_norm_eps": target.norm_eps,
+        "tie_word_embeddings": False,
+        "torch_dtype": "float32",
+        "eagle_config": {TAPS: list(taps)},
+        TAPS: [tap + 1 for tap in taps],
+    }
+
+
 def _taps(fields: Fields, layers: int) -> tuple[int, ...]:
     """One key has two meanings: SpecForge's, in `eagle_config`, names layers' outputs, and vLLM's their inputs."""
     for section, first in ((fields.section("eagle_config"), 0), (fields, 1)):
