@@ -13,14 +13,17 @@ if TYPE_CHECKING:
     from jaxserve.engine.llm import LLM, AsyncLLM
     from jaxserve.engine.saving import save_checkpoint
     from jaxserve.evaluation.run import evaluate
+    from jaxserve.fleet.admin_client import AdminClient
     from jaxserve.jobs import RayStage, batch_status, merge_batches, run_batch
     from jaxserve.protocol import JaxserveError, LoRARequest, Message, SamplingParams, StructuredOutputsParams, ToolCall
     from jaxserve.protocol.outputs import CompletionOutput, RequestOutput
+    from jaxserve.tune.run import train
     from sharding import simulate_devices
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AdminClient",
     "AsyncClient",
     "AsyncLLM",
     "Client",
@@ -41,10 +44,12 @@ __all__ = [
     "run_batch",
     "save_checkpoint",
     "simulate_devices",
+    "train",
 ]
 
 _HOMES = {
     "LLM": "jaxserve.engine.llm",
+    "AdminClient": "jaxserve.fleet.admin_client",
     "AsyncClient": "jaxserve.api.grpc.client",
     "AsyncLLM": "jaxserve.engine.llm",
     "Client": "jaxserve.api.grpc.client",
@@ -62,6 +67,7 @@ _HOMES = {
     "explain": "jaxserve.engine.explain",
     "save_checkpoint": "jaxserve.engine.saving",
     "simulate_devices": "sharding",
+    "train": "jaxserve.tune.run",
 }
 
 

@@ -21,6 +21,7 @@ from jaxserve.batch.supervised import Opener, Supervised
 from jaxserve.batch.workers import BackendWorkers
 from jaxserve.engine.config import EngineConfig
 from jaxserve.protocol import ConfigError, SamplingParams, blocking
+from jaxserve.protocol.adapted import adapted, loading
 from jaxserve.protocol.frontend import AsyncFrontend, Frontend
 
 Path = str | os.PathLike[str]
@@ -32,6 +33,8 @@ def run_batch(
     input: Path | Sequence[Path],
     output: Path,
     sampling_params: SamplingParams | Mapping[str, Any] | None = None,
+    *,
+    adapter: Path | None = None,
     **settings: Any,
 ) -> BatchStatus:
     """`jaxserve batch`. The keywords are its flags and the engine's; docs/batch.md has them.
@@ -41,11 +44,10 @@ def run_batch(
     """
     own, engine = _split(settings, sampling_params, GROUPS)
     if not isinstance(model, Frontend | AsyncFrontend):
-        config = EngineConfig.from_keywords(model, **engine)
-        return run(functools.partial(_open, config, bool(own.get("dry_run"))), input, output, own)
+        return run(_opener(model, engine, adapter, weightless=bool(own.get("dry_run"))), input, output, own)
     if unused := [*engine, *(["ray"] if own.get("ray") else [])]:
         raise ConfigError(f"{unused[0]} does not apply to an engine that is running already; give a model's name")
-    return run(model, input, output, own)
+    return run(Frontend(adapted(model.backend, adapter)), input, output, own)
 
 
 def batch_status(output: Path) -> BatchStatus:
@@ -65,11 +67,15 @@ class RayStage:
     """For `Dataset.map_batches`: each actor holds an engine. It takes `run_batch`'s model and its keywords for rows."""
 
     def __init__(
-        self, model: Path, sampling_params: SamplingParams | Mapping[str, Any] | None = None, **settings: Any
+        self,
+        model: Path,
+        sampling_params: SamplingParams | Mapping[str, Any] | None = None,
+        *,
+        adapter: Path | None = None,
+        **settings: Any,
     ) -> None:
         own, engine = _split(settings, sampling_params, (RowSettings, CallSettings))
-        opener = functools.partial(_open, EngineConfig.from_keywords(model, **engine), False)
-        self._stage = Stage(opener, make(RowSettings, own), make(CallSettings, own))
+        self._stage = Stage(_opener(model, engine, adapter), make(RowSettings, own), make(CallSettings, own))
 
     def __call__(self, batch: Any) -> Any:
         return self._stage.transform(batch)
@@ -119,11 +125,16 @@ def make(group: Any, values: Mapping[str, Any]) -> Any:
     return group(**{spec.name: values[spec.name] for spec in fields(group) if spec.name in values})
 
 
-def _open(config: EngineConfig, weightless: bool) -> Any:
+def _opener(model: Path, settings: Mapping[str, Any], adapter: Path | None, *, weightless: bool = False) -> Opener:
+    name = os.fspath(adapter) if isinstance(adapter, os.PathLike) else adapter
+    return functools.partial(_open, EngineConfig.from_keywords(model, **loading(settings, name)), name, weightless)
+
+
+def _open(config: EngineConfig, adapter: str | None, weightless: bool) -> Any:
     from jaxserve.engine.opening import open_engine
     from jaxserve.engine.weightless import open_weightless
 
-    return open_weightless(config) if weightless else open_engine(config)
+    return open_weightless(config) if weightless else adapted(open_engine(config), adapter)
 
 
 def _split(settings: Mapping[str, Any], sampling: Any, groups: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:

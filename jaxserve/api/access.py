@@ -13,6 +13,7 @@ Area = Literal["api", "admin", "replica", "lane"]  # the last two are what gatew
 
 _AREAS: dict[str, Area] = {"admin": "admin", "jaxserve.v1.Admin": "admin"}
 _AREAS |= {"relay": "lane", "jaxserve.v1.Replica": "replica"}
+LOAD_LORA, UNLOAD_LORA = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"  # vLLM's admin calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,8 @@ class OneKey:
 
 def area_of(path: str) -> Area:
     """Of an HTTP path or a gRPC method."""
+    if path.startswith((LOAD_LORA, UNLOAD_LORA)):  # a route also matches with a line break after it
+        return "admin"
     return _AREAS.get(path[1:].partition("/")[0], "api")
 
 

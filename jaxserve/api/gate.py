@@ -3,10 +3,13 @@
 import contextlib
 import reprlib
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
+from jaxserve.api import calls
 from jaxserve.protocol import (
     Backend,
+    ConfigError,
     Encoded,
     EncodeRequest,
     Event,
@@ -18,6 +21,7 @@ from jaxserve.protocol import (
     Task,
     Unavailable,
 )
+from jaxserve.protocol.adapted import Adapted, adapter_info, adapters_of
 from jaxserve.protocol.backend import Wrapper
 
 Layer = Callable[[Backend, ModelInfo], Backend]  # called for each request
@@ -39,19 +43,40 @@ class Catalog(Protocol):
         ...
 
 
+def with_adapters(models: Sequence[tuple[Any, ModelInfo]]) -> dict[str, ModelInfo]:
+    """The models, and then their adapters, by name."""
+    infos = {info.model: info for _, info in models}
+    for engine, parent in models:
+        for adapter in adapters_of(engine):
+            if other := infos.get(adapter.name):
+                whose = f"an adapter of {other.parent!r}" if other.parent else "a model"
+                raise ConfigError(f"the adapter {adapter.name!r} has the name of {whose}; give it another")
+            infos[adapter.name] = adapter_info(parent, adapter)
+    return infos
+
+
 class Loaded:
-    """Models that stay for as long as the server."""
+    """Models that stay for as long as the server. Their weights and adapters can change."""
 
     def __init__(self, models: Sequence[tuple[LocalBackend, ModelInfo]]) -> None:
-        self._models = models
-        self._infos = {info.model: info for _, info in models}
+        self._first = self._models = models
+        self._infos = with_adapters(models)
         self._backends = {info.model: backend for backend, info in models}
+
+    async def refresh(self) -> bool:
+        """Asks the engines again, and says whether anything has changed."""
+        models = []
+        for engine, first in self._first:
+            info = await engine.info()
+            models.append((engine, replace(info, versioned=info.fingerprint != first.fingerprint)))
+        earlier, self._models, self._infos = self._infos, models, with_adapters(models)
+        return self._infos != earlier
 
     def infos(self) -> Mapping[str, ModelInfo]:
         return self._infos
 
     def backend(self, name: str, task: Task | None) -> Backend:
-        return self._backends[name]
+        return self._backends.get(name) or Adapted(self._backends[self._infos[name].parent], name)
 
     def engines(self) -> Sequence[tuple[LocalBackend, ModelInfo]]:
         return self._models
@@ -62,7 +87,7 @@ class Gate:
 
     def __init__(self, layers: Sequence[Layer] = ()) -> None:
         """The first layer is the innermost."""
-        self.state = "loading"  # then "serving"; then "draining" or "failed"
+        self.state = "loading"  # then "serving" or "asleep"; then "draining" or "failed"
         self.active = 0  # generations and encodings that have not ended
         self.catalog: Catalog = Loaded(())
         self._layers = layers
@@ -70,6 +95,11 @@ class Gate:
     @property
     def serving(self) -> bool:
         return self.state == "serving"
+
+    @property
+    def up(self) -> bool:
+        """It has its models, and is not on its way out."""
+        return self.state in ("serving", "asleep")
 
     def open(self, models: Sequence[tuple[Any, ModelInfo]]) -> None:
         self.serve(Loaded(models))
@@ -79,22 +109,29 @@ class Gate:
 
     async def models(self) -> list[ModelInfo]:
         self.admit()
-        return list(self.catalog.infos().values())
+        tenant = calls.tenant()
+        return [info for info in self.catalog.infos().values() if info.open_to(tenant)]
 
-    async def find(self, name: str = "", task: Task | None = None) -> tuple[Backend, ModelInfo]:
-        """Without a name, the first model whose main task it is, or else the first that can do it."""
+    async def find(self, name: str = "", task: Task | None = None, tenant: str = "") -> tuple[Backend, ModelInfo]:
+        """Without a name, the first model whose main task it is, or else the first that can do it.
+
+        `tenant` is the one for whom a gateway calls. Another's adapter is like one that does not exist.
+        """
         self.admit()
         if not (infos := self.catalog.infos()):
             raise Unavailable("no replica with a model is known now; retry shortly")
-        if name and name not in infos:
-            served = f"{', '.join(map(repr, infos))} {'is' if len(infos) == 1 else 'are'}"
+        info, tenant = infos.get(name) if name else _default(infos, task), calls.tenant() or tenant
+        if name and not (info and info.open_to(tenant)):
+            names = [model for model, each in infos.items() if each.open_to(tenant)]
+            served = f"{', '.join(map(repr, names)) or 'none'} {'are' if len(names) > 1 else 'is'}"
             raise NotFound(f"model {reprlib.repr(name)} is not served here; {served}")
-        able = [model for model, info in infos.items() if task is None or task in info.tasks]
-        able.sort(key=lambda model: infos[model].tasks[0] != (task or "generate"))
-        if not able or name not in ("", *able):
-            asked = f"model {name!r} cannot {task}" if name else f"no model here can {task}"
-            raise InvalidRequest(asked + (f"; use {able[0]!r}" if able else "; the server needs one that can"))
-        backend, info = self.catalog.backend(name or able[0], task), infos[name or able[0]]
+        if not info or task not in (None, *info.tasks):
+            asked, able = (
+                f"model {name!r} cannot {task}" if name else f"no model here can {task}",
+                _default(infos, task),
+            )
+            raise InvalidRequest(asked + (f"; use {able.model!r}" if able else "; the server needs one that can"))
+        backend = self.catalog.backend(info.model, task)
         for layer in self._layers:
             backend = layer(backend, info)
         return _Admitted(self, backend), info
@@ -117,6 +154,11 @@ class Gate:
             raise
         finally:
             self.active -= 1
+
+
+def _default(infos: Mapping[str, ModelInfo], task: Task | None) -> ModelInfo | None:
+    able = (info for info in infos.values() if not (info.parent or info.tenant) and task in (None, *info.tasks))
+    return min(able, key=lambda info: info.tasks[0] != (task or "generate"), default=None)
 
 
 class _Admitted(Wrapper):

@@ -46,7 +46,7 @@ class InFlight:
         reader = self._reader = asyncio.create_task(read())
         try:
             while not (await asyncio.wait([reader], timeout=POLL_SECONDS))[0]:
-                if gate.state not in ("loading", "serving") and not self._sizes:
+                if gate.state in ("draining", "failed") and not self._sizes:
                     return True
             if not reader.cancelled():
                 reader.result()

@@ -13,7 +13,7 @@ from jaxserve.protocol.records import CANCELLED, Record
 SECONDS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
 TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1)
-STATES = ("loading", "serving", "draining", "failed")
+STATES = ("loading", "serving", "asleep", "draining", "failed")
 
 # Read from an engine's `Stats` at each scrape. name: (field, help)
 GAUGES = {
@@ -122,8 +122,10 @@ class Metrics:
         registry.register(self)  # type: ignore[arg-type]
 
     def of(self, info: ModelInfo) -> "ModelMetrics":
-        if (known := self._models.get(info.model)) is None or known.info is not info:
-            known = self._models[info.model] = ModelMetrics(self, info)
+        """An adapter counts under its parent, since its name may be a tenant's own, and /metrics needs no key."""
+        known = self._models.get(info.base)
+        if known is None or (known.info.tasks, known.info.max_model_len) != (info.tasks, info.max_model_len):
+            known = self._models[info.base] = ModelMetrics(self, info)
         return known
 
     def collect(self) -> Iterator[Metric]:
@@ -158,7 +160,7 @@ class ModelMetrics:
     def __init__(self, metrics: Metrics, info: ModelInfo) -> None:
         self.info, self._targets, self._tallies = info, metrics.targets, metrics.tallies
         names = HISTOGRAMS_OF_ALL | (HISTOGRAMS_OF_DECODERS if "generate" in info.tasks else {})
-        self._histograms = {name: metrics.histograms[name].labels(info.model) for name in names}
+        self._histograms = {name: metrics.histograms[name].labels(info.base) for name in names}
         encodes = [task for task in info.tasks if task != "generate"]
         known = {"finished_reason": ("stop", "length"), "reason": FAILURES, "target": Targets._fields, "task": encodes}
         for name, (labels, _) in TALLIES.items():
@@ -224,7 +226,7 @@ class ModelMetrics:
             self._histograms[name].observe(value)
 
     def _count(self, name: str, *labels: str, by: int = 1) -> None:
-        self._tallies[name].labels(self.info.model, *labels).inc(by)
+        self._tallies[name].labels(self.info.base, *labels).inc(by)
 
 
 def _cache_tiers(engines: Sequence[tuple[str, Stats]]) -> Iterator[Metric]:

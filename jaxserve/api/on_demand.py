@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxserve.api.gate import with_adapters
 from jaxserve.api.lifecycle import on_thread
 from jaxserve.protocol import (
     Backend,
@@ -20,6 +21,7 @@ from jaxserve.protocol import (
     Request,
     Task,
 )
+from jaxserve.protocol.adapted import Adapted
 from jaxserve.protocol.backend import Wrapper
 from jaxserve.protocol.window import within
 
@@ -48,12 +50,15 @@ class OnDemand:
         self._turn, self._waiting = asyncio.Lock(), 0
         for each in models:
             each.engine = None if each.load else each.light
+        self._describe()
 
     def infos(self) -> Mapping[str, ModelInfo]:
-        return {name: each.info for name, each in self._models.items()}
+        return self._infos
 
     def backend(self, name: str, task: Task | None) -> Backend:
-        return _Borrowed(self, model) if (model := self._models[name]).load else model.light
+        model = self._models[self._infos[name].base]
+        backend = _Borrowed(self, model) if model.load else model.light
+        return backend if name in self._models else Adapted(backend, name)
 
     def engines(self) -> Sequence[tuple[LocalBackend, ModelInfo]]:
         return [(engine, each.info) for each in self._models.values() if (engine := each.engine)]
@@ -78,6 +83,9 @@ class OnDemand:
         model.users -= 1
         model.unused.set()
 
+    def _describe(self) -> None:
+        self._infos = with_adapters([(each.engine or each.light, each.info) for each in self._models.values()])
+
     async def _load(self, model: Shelved) -> None:
         assert model.load
         try:
@@ -88,6 +96,7 @@ class OnDemand:
                 logger.info("Loading %s", model.info.model)
                 engine = await on_thread(model.load, "jaxserve-load")
                 model.info, model.engine, self._loaded[model] = await engine.info(), engine, None
+                self._describe()
         except ConfigError as error:
             logger.error("cannot load %s: %s", model.info.model, error)
             raise JaxserveError(f"the server cannot load {model.info.model!r}; its log has the cause") from None

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -29,7 +30,7 @@ class OpenAITask:
         """With `only`, a line must have that URL, and name this model. Without it, the job has chosen the model."""
         self._info, self._settings, self._priority, self._only = info, settings, priority, only
         self._gate = gate = Gate()
-        gate.open([(backend, info)])
+        gate.open([(backend, replace(info, tenant=""))])  # whoever gave the backend has checked its owner
         self._handlers: dict[str, Callable[[Call], Awaitable[Any]]] = {
             **{url: partial(self._generate, prepare) for url, prepare in app.GENERATING.items()},
             **encoding.handlers(gate),

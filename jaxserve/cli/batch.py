@@ -1,20 +1,14 @@
 """`jaxserve batch`, `batch-status`, `batch-merge` and `kafka`."""
 
-import contextlib
-import functools
 import json
 import logging
-import signal
-import sys
 import time
-from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from jaxserve.batch.errors import EXIT_STATUSES, JobStopped
 from jaxserve.batch.settings import (
     CallSettings,
     InputSettings,
@@ -23,23 +17,22 @@ from jaxserve.batch.settings import (
     RowSettings,
     RunSettings,
 )
-from jaxserve.cli import config_file, local, terminal
+from jaxserve.cli import opening, terminal
 from jaxserve.cli.flags import ConfigFile, with_settings
 from jaxserve.cli.serve import Model
-from jaxserve.cli.settings import ConnectionFlags, ProcessConfig, SamplingFlags, checked, flag_name, pick
-from jaxserve.engine.config import EngineConfig
-from jaxserve.protocol import ConfigError, LocalBackend, blocking, limits
+from jaxserve.cli.settings import SamplingFlags, pick
+from jaxserve.cli.stopping import stoppable
+from jaxserve.protocol import ConfigError, blocking, limits
 
 Schema = Annotated[
     str | None, typer.Option("--json-schema", metavar="FILE", help="Hold every answer to the JSON schema in this file.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the status as JSON.")]
-ENGINE_FLAGS = (ConnectionFlags, EngineConfig, ProcessConfig)
 
 logger = logging.getLogger("jaxserve")
 
 
-@with_settings(SamplingFlags, RowSettings, InputSettings, RunSettings, CallSettings, RaySettings, *ENGINE_FLAGS)
+@with_settings(SamplingFlags, RowSettings, InputSettings, RunSettings, CallSettings, RaySettings, *opening.FLAGS)
 def batch(
     words: Annotated[
         list[str],
@@ -59,7 +52,7 @@ def batch(
     if "ray" in given and "server" in given:
         raise ConfigError("--ray starts engines and --server uses one that runs; give one of them")
     began = time.monotonic()
-    with _stoppable("the same command resumes the job"), _engine(model, config, given) as engine:
+    with stoppable("the same command resumes the job"), opening.engine(model, config, given) as engine:
         status = jobs.run(engine, inputs, output, _job_settings(given, json_schema))  # type: ignore[arg-type]
     _print(status, as_json, f"; {time.monotonic() - began:.1f} s" + ("" if given.get("dry_run") else f"; {output}"))
 
@@ -84,14 +77,14 @@ def batch_merge(
 
     if len(words) < 2:
         raise ConfigError("expected the shards' outputs, and then the file to write")
-    with _stoppable("nothing was written"):
+    with stoppable("nothing was written"):
         status = jobs.merge_batches(
             words[:-1], words[-1], overwrite=overwrite, allow_new_fingerprint=allow_new_fingerprint
         )
     _print(status, as_json, f"; {words[-1]}")
 
 
-@with_settings(KafkaSettings, SamplingFlags, RowSettings, CallSettings, *ENGINE_FLAGS)
+@with_settings(KafkaSettings, SamplingFlags, RowSettings, CallSettings, *opening.FLAGS)
 def kafka(model: Model = None, json_schema: Schema = None, config: ConfigFile = None, **given: Any) -> None:
     """Take requests from one Kafka topic, and write their results to another."""
     from jaxserve import jobs
@@ -105,45 +98,11 @@ def kafka(model: Model = None, json_schema: Schema = None, config: ConfigFile = 
         async with jobs.workers_on(engine, rows, calls) as workers:
             await worker.run(workers)
 
-    with _stoppable("unfinished requests stay in the topic", usual=True), _engine(model, config, given) as engine:
+    with stoppable("unfinished requests stay in the topic", usual=True), opening.engine(model, config, given) as engine:
         try:
             blocking.run(work())
         finally:
             logger.info("Wrote %d results and %d dead letters", worker.results, worker.dead_letters)
-
-
-def load(values: Mapping[str, Any]) -> LocalBackend:
-    """In the engine's own process."""
-    terminal.set_up()
-    start = local.loader(values)
-    if not values.get("dry_run"):
-        return start()
-    from jaxserve.engine.weightless import open_weightless
-
-    return open_weightless(start.args[0])  # type: ignore[attr-defined, return-value]
-
-
-@contextlib.contextmanager
-def _engine(model: str | None, config: str | None, given: dict[str, Any]) -> Iterator[Any]:
-    connection, engine = pick(ConnectionFlags, given), pick(EngineConfig, given) | pick(ProcessConfig, given)
-    if "server" in connection:
-        from jaxserve.api.grpc.client import Client
-
-        process = checked(ProcessConfig, engine)
-        terminal.set_log(process.log_level, process.log_format)
-        unused = [flag_name(name) for name in engine if not name.startswith("log_")]
-        if unused := ["--config"] * (config is not None) + unused:
-            raise ConfigError(f"with --server, the server has chosen its settings; leave out {unused[0]}")
-        with Client(connection.pop("server"), model=model, **connection) as client:
-            yield client
-        return
-    if connection:
-        raise ConfigError(f"{flag_name(next(iter(connection)))} is for a running server; add --server HOST:PORT")
-    values = config_file.merged(config, engine if model is None else engine | {"model": model})
-    start = local.loader(values)
-    if values.get("node_rank"):
-        start()  # a follower takes its steps from host 0, and exits from in here
-    yield functools.partial(load, values | {"dry_run": given.get("dry_run")})
 
 
 def _job_settings(given: dict[str, Any], schema_file: str | None) -> dict[str, Any]:
@@ -161,28 +120,6 @@ def _job_settings(given: dict[str, Any], schema_file: str | None) -> dict[str, A
         raise ConfigError(f"{twice[0]} is set by its own flag and by --sampling; keep one")
     seed = RowSettings(seed=given.get("seed", 0), sampling=given.get("sampling")).seed
     return given | {"sampling": more | sampling, "seed": seed}
-
-
-@contextlib.contextmanager
-def _stoppable(advice: str, *, usual: bool = False) -> Iterator[None]:
-    """Gives each way of stopping its exit status. A signal is the `usual` end of a worker."""
-    received = []
-
-    def interrupt(number: int, _: Any) -> None:
-        received.append(number)
-        raise KeyboardInterrupt
-
-    earlier = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    except KeyboardInterrupt:
-        logger.warning("stopped by a signal; %s", advice)
-        sys.exit(0 if usual else 128 + (received or [signal.SIGINT])[0])
-    except tuple(EXIT_STATUSES) as error:
-        logger.error("%s%s", error, f"; {advice}" * isinstance(error, JobStopped))
-        sys.exit(next(status for kind, status in EXIT_STATUSES.items() if isinstance(error, kind)))
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
 
 
 def _print(status: Any, as_json: bool, ending: str = "") -> None:

@@ -1,20 +1,19 @@
 """`jaxserve eval`."""
 
-import contextlib
 import functools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxserve.cli import terminal
-from jaxserve.cli.batch import ENGINE_FLAGS, _engine, _stoppable
+from jaxserve.cli import opening, terminal
 from jaxserve.cli.flags import ConfigFile, with_settings
-from jaxserve.cli.settings import ConnectionFlags, ProcessConfig, checked, flag_name, pick
-from jaxserve.engine.config import EngineConfig
+from jaxserve.cli.settings import ConnectionFlags, checked, pick
+from jaxserve.cli.stopping import stoppable
 from jaxserve.evaluation.settings import EvalSettings
 from jaxserve.protocol import ConfigError, JaxserveError, blocking
 
@@ -32,7 +31,7 @@ def _file(flag: str, help: str) -> Any:
     return typer.Option(flag, metavar="FILE", help=help)
 
 
-@with_settings(EvalSettings, *ENGINE_FLAGS)
+@with_settings(EvalSettings, *opening.FLAGS)
 def eval(
     words: Annotated[
         list[str], typer.Argument(metavar="MODEL SUITE", help="MODEL can be left out with --server or --config.")
@@ -64,7 +63,7 @@ def eval(
         logger.error("%s", error)
         sys.exit(OTHER_SUITE)
     exports = _exports(output, prometheus, pushgateway, evaluation.suite.places, baseline)
-    with _stoppable("nothing was written"), _open(words[0] if len(words) == 2 else None, config, given) as model:
+    with stoppable("nothing was written"), _open(words[0] if len(words) == 2 else None, config, given) as model:
         report = blocking.run(evaluation.run(model.backend))
     failed = False
     for export in exports:  # one that fails hides neither the others nor a regression
@@ -107,24 +106,14 @@ def _exports(
     return exports
 
 
-@contextlib.contextmanager
-def _open(model: str | None, config: str | None, given: dict[str, Any]) -> Iterator["Frontend"]:
+def _open(model: str | None, config: str | None, given: dict[str, Any]) -> AbstractContextManager["Frontend"]:
     from jaxserve.cli.load import is_url
     from jaxserve.evaluation.endpoint import EndpointBackend
     from jaxserve.protocol.frontend import Frontend
 
     if not is_url(server := given.get("server", "")):
-        with _engine(model, config, given) as engine, contextlib.ExitStack() as loaded:
-            yield engine if isinstance(engine, Frontend) else loaded.enter_context(Frontend(engine()))
-        return
-    connection, process = checked(ConnectionFlags, given), checked(ProcessConfig, given)
-    terminal.set_log(process.log_level, process.log_format)
-    of_engine = pick(EngineConfig, given) | pick(ProcessConfig, given)
-    if unused := ["--config"] * (config is not None) + [flag_name(n) for n in of_engine if not n.startswith("log_")]:
-        raise ConfigError(f"with --server, the server has chosen its settings; leave out {unused[0]}")
+        return opening.frontend(model, config, given)
+    connection, name = checked(ConnectionFlags, given), opening.on_server(model, config, given)
     if connection.tls and server.lower().startswith("http://"):
         raise ConfigError("--tls is for a gRPC address; for a URL, write https://")
-    with Frontend(
-        EndpointBackend(server, model=model, api_key=connection.api_key, ca_file=connection.ca_file)
-    ) as opened:
-        yield opened
+    return Frontend(EndpointBackend(server, model=name, api_key=connection.api_key, ca_file=connection.ca_file))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jaxserve.engine.hosts.group import Group
 
 MAX_MODELS = 64
-OF_ONE_MODEL = ("served_model_name", "revision")
+OF_ONE_MODEL = ("served_model_name", "revision", "lora_modules")
 
 
 def loader(values: Mapping[str, Any]) -> Callable[..., LocalBackend]:

@@ -14,6 +14,7 @@ import typer
 from jaxserve.cli import config_file, local, terminal
 from jaxserve.cli.flags import ConfigFile, with_settings
 from jaxserve.cli.settings import FILE_GROUPS, ModelsConfig, ServerConfig, checked
+from jaxserve.fleet.folders import Folders
 from jaxserve.fleet.settings import FleetConfig
 from jaxserve.protocol import ConfigError, ModelInfo
 
@@ -39,7 +40,8 @@ def serve(
 ) -> None:
     """Serve one model or several, over gRPC and HTTP."""
     values = config_file.merged(config, given | ({"models": [{"model": model} for model in models]} if models else {}))
-    shared, most = checked(FleetConfig, values), checked(ModelsConfig, values).max_loaded_models
+    shared, of_models = checked(FleetConfig, values), checked(ModelsConfig, values)
+    most, folders = of_models.max_loaded_models, Folders(of_models.allowed_weights_dir or ())
     load, settings = local.loader_of_all(values), checked(ServerConfig, values)
     if demo and (settings.api_key or settings.ssl_certfile or shared.policy):
         raise ConfigError("--demo prints lines for a server with no API key and no TLS; leave out one or the other")
@@ -65,7 +67,7 @@ def serve(
         else:
             await server.open(*loaded)
 
-    run(values, lambda: ReplicaParts(shared), open_models, "loading the model", demo=demo, followers=group)
+    run(values, lambda: ReplicaParts(shared, folders), open_models, "loading the model", demo=demo, followers=group)
 
 
 def run(

@@ -51,6 +51,9 @@ class ModelsConfig:
     max_loaded_models: int | None = setting(
         None, int, "Load the models on demand, and keep at most this many. Default: all are loaded at the start."
     )
+    allowed_weights_dir: list[str] | None = setting(
+        None, list, "A folder from which admin calls may load adapters and weights. Can be repeated. Default: none."
+    )
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,13 @@ class ConnectionFlags:
     api_key: str | None = setting(None, str, "The server's API key.")
     tls: bool = setting(False, bool, "Connect with TLS, trusting the public root certificates.")
     ca_file: str | None = setting(None, str, "Connect with TLS, trusting the certificates in this PEM file.")
+
+
+@dataclass(frozen=True)
+class AdapterFlags:
+    adapter: str | None = setting(
+        None, str, "Run with this LoRA adapter: its folder or hub id, or its name in `--lora-modules` or on the server."
+    )
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxserve.cli import config_file, local, terminal
+from jaxserve.cli import opening, terminal
 from jaxserve.cli.flags import ConfigFile, with_settings
 from jaxserve.cli.serve import Model
-from jaxserve.cli.settings import ConnectionFlags, ProcessConfig, SamplingFlags, checked, flag_name, pick
-from jaxserve.engine.config import EngineConfig
+from jaxserve.cli.settings import SamplingFlags, pick
 from jaxserve.protocol import (
     ConfigError,
     InvalidRequest,
@@ -32,11 +31,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger("jaxserve")
 
 
-@with_settings(SamplingFlags, ConnectionFlags, EngineConfig, ProcessConfig)
+@with_settings(SamplingFlags, *opening.FLAGS)
 def generate(
     words: Annotated[
         list[str],
-        typer.Argument(metavar="[MODEL] PROMPT", help="No MODEL with --server. A PROMPT of - reads standard input."),
+        typer.Argument(metavar="[MODEL] PROMPT", help="--server needs no MODEL. A PROMPT of - reads standard input."),
     ],
     as_chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
@@ -50,7 +49,7 @@ def generate(
         raise ConfigError("expected MODEL and PROMPT, got one argument; give both, or a PROMPT and --server HOST:PORT")
     text = checks.text("the prompt", _read_input() if words[-1] == "-" else words[-1], limits.MAX_PROMPT_CHARS)
     messages, sampling = [{"role": "user", "content": text}], _sampling(given)
-    with _open(words[0] if len(words) == 2 else None, config, given) as llm:
+    with opening.frontend(words[0] if len(words) == 2 else None, config, given) as llm:
         if as_json:
             (output,) = llm.chat(messages, sampling) if as_chat else llm.generate(text, sampling)
             print(json.dumps(asdict(output)))
@@ -58,7 +57,7 @@ def generate(
             _answer(llm, messages if as_chat else text, sampling)
 
 
-@with_settings(SamplingFlags, ConnectionFlags, EngineConfig, ProcessConfig)
+@with_settings(SamplingFlags, *opening.FLAGS)
 def chat(
     model: Model = None,
     system: Annotated[str | None, typer.Option("--system", help="The system message.")] = None,
@@ -66,18 +65,18 @@ def chat(
     **given: Any,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it."""
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    start = [] if system is None else [{"role": "system", "content": system}]
     sampling, interactive = _sampling(given), sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (importing it gives input() line editing and history)
-    with _open(model, config, given) as llm:
-        llm.tokenize([*opening, {"role": "user", "content": "Hi"}])  # fails now if the model cannot chat
+    with opening.frontend(model, config, given) as llm:
+        llm.tokenize([*start, {"role": "user", "content": "Hi"}])  # fails now if the model cannot chat
         logger.info("Chatting with %s. /reset forgets the conversation; /exit or Ctrl-D ends it.", llm.info().model)
-        history = opening
+        history = start
         while (line := _next_line(interactive)) not in (None, "/exit"):
             if line == "/reset":
-                history = opening
+                history = start
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
@@ -91,24 +90,6 @@ def chat(
 
 def _sampling(given: dict[str, Any]) -> SamplingParams:
     return SamplingParams(**asdict(SamplingFlags(**pick(SamplingFlags, given))))
-
-
-def _open(model: str | None, config: str | None, given: dict[str, Any]) -> "Frontend":
-    connection, engine = pick(ConnectionFlags, given), pick(EngineConfig, given) | pick(ProcessConfig, given)
-    if "server" in connection:
-        from jaxserve.api.grpc.client import Client
-
-        logger.setLevel(checked(ProcessConfig, engine).log_level.upper())
-        unused = [flag_name(name) for name in engine if name != "log_level"]
-        if unused := ["MODEL"] * (model is not None) + ["--config"] * (config is not None) + unused:
-            raise ConfigError(f"with --server, the server has chosen its model and settings; leave out {unused[0]}")
-        return Client(connection.pop("server"), **connection)
-
-    from jaxserve.protocol.frontend import Frontend
-
-    if connection:
-        raise ConfigError(f"{flag_name(next(iter(connection)))} is for a running server; add --server HOST:PORT")
-    return Frontend(local.loader(config_file.merged(config, engine if model is None else engine | {"model": model}))())
 
 
 def _answer(llm: "Frontend", prompt: Any, sampling: SamplingParams) -> Message:

@@ -12,17 +12,18 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxserve.engine import layouts
+from jaxserve.engine.adapters import open_modules
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.encoder.engine import EncoderEngine
 from jaxserve.engine.encoder.startup import check_settings
 from jaxserve.engine.opening import Engine, open_engine
 from jaxserve.engine.overrides import overridden
-from jaxserve.engine.source import Unloaded, find, open_source
+from jaxserve.engine.source import ModelSource, Unloaded, find, open_source
 from jaxserve.engine.weightless import Weightless
 from jaxserve.models import loading
 from jaxserve.models.decoder import CausalLM, split_model
 from jaxserve.models.encoders.families import is_encoder
-from jaxserve.protocol import ConfigError
+from jaxserve.protocol import AdapterInfo, ConfigError
 from jaxserve.runner import devices
 from sharding import make_mesh
 
@@ -100,8 +101,19 @@ def shelve(shared: Mapping[str, Any], entries: Sequence[Mapping[str, Any]], most
             shelved.append((open_engine(EngineConfig(**overridden(for_encoders, entry)), found), None))
         else:
             config = EngineConfig(**overridden(shared, entry))
-            shelved.append((Weightless(config, open_source(config, found)), functools.partial(load, config)))
+            shelved.append((_Shelved(config, open_source(config, found)), functools.partial(load, config)))
     return shelved
+
+
+class _Shelved(Weightless):
+    """It lists the adapters that the engine will have. Their fingerprints are unknown until then, as the model's is."""
+
+    def __init__(self, config: EngineConfig, source: ModelSource) -> None:
+        super().__init__(config, source)
+        self._adapters = tuple(AdapterInfo(e.name, "", e.adapter.rank, e.tenant) for e in open_modules(config))
+
+    def adapters(self) -> tuple[AdapterInfo, ...]:
+        return self._adapters
 
 
 def _weight_bytes(config: EngineConfig, found: Unloaded) -> int:

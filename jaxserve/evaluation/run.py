@@ -14,6 +14,7 @@ from jaxserve.evaluation.scoring import Scorer, patiently
 from jaxserve.evaluation.settings import USUAL_WINDOW, WINDOWS, EvalSettings
 from jaxserve.evaluation.suite import read_suite
 from jaxserve.protocol import Backend, ConfigError, blocking
+from jaxserve.protocol.adapted import adapted
 from jaxserve.protocol.frontend import AsyncFrontend, Frontend
 
 Path = str | os.PathLike[str]
@@ -22,7 +23,12 @@ logger = logging.getLogger("jaxserve")
 
 
 def evaluate(
-    model: Frontend | AsyncFrontend, suite: Path, baseline: Report | Path | None = None, **settings: Any
+    model: Frontend | AsyncFrontend,
+    suite: Path,
+    baseline: Report | Path | None = None,
+    *,
+    adapter: str | None = None,
+    **settings: Any,
 ) -> Report:
     """`jaxserve eval` on an `LLM` or a `Client`, which stays open. The keywords are its flags; docs/eval.md has them.
 
@@ -34,7 +40,7 @@ def evaluate(
     for name in settings.keys() - known:
         nearest = difflib.get_close_matches(name, known, n=1)
         raise ConfigError(f"unknown setting {name!r}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
-    return blocking.run(Evaluation(suite, baseline, EvalSettings(**settings)).run(model.backend))
+    return blocking.run(Evaluation(suite, baseline, EvalSettings(**settings)).run(adapted(model.backend, adapter)))
 
 
 class Evaluation:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ajaxserve/fleet/fleet.proto\x12\x0bjaxserve.v1\"\x0e\n\x0c\x41\x64minRequest\"\x1d\n\rAdminResponse\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x0f\n\rInviteRequest\"I\n\nInvitation\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12\r\n\x05proof\x18\x03 \x01(\t\x12\x0e\n\x06\x61nswer\x18\x04 \x01(\t\":\n\x06Orders\x12\"\n\x06orders\x18\x01 \x03(\x0b\x32\x12.jaxserve.v1.Order\x12\x0c\n\x04ping\x18\x02 \x01(\x08\"\xca\x01\n\x05Order\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x0c\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x0e\n\x06weight\x18\x05 \x01(\x01\x12\r\n\x05marks\x18\x06 \x03(\x06\x12\r\n\x05share\x18\x07 \x01(\x0c\x12\x17\n\x0fprefill_address\x18\x08 \x01(\t\x12\x14\n\x0cprefill_name\x18\t \x01(\t\x12\x13\n\x0btraceparent\x18\n \x01(\t\x12\x12\n\ntracestate\x18\x0b \x01(\t\"[\n\x07Reports\x12$\n\x07reports\x18\x01 \x03(\x0b\x32\x13.jaxserve.v1.Report\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x1a.jaxserve.v1.ReplicaStatus\"X\n\x06Report\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05reply\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12%\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.jaxserve.v1.Failure\"?\n\x07\x46\x61ilure\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x13\n\x0bretry_after\x18\x03 \x01(\x01\"H\n\rReplicaStatus\x12\r\n\x05state\x18\x01 \x01(\t\x12(\n\x06models\x18\x02 \x03(\x0b\x32\x18.jaxserve.v1.HostedModel\"\x90\x01\n\x0bHostedModel\x12\x0c\n\x04info\x18\x01 \x01(\x0c\x12\x12\n\nvocabulary\x18\x02 \x01(\t\x12\x10\n\x08template\x18\x03 \x01(\t\x12\x0e\n\x06loaded\x18\x04 \x01(\x08\x12\x0c\n\x04role\x18\x05 \x01(\t\x12\x0e\n\x06others\x18\x06 \x01(\r\x12\x10\n\x08progress\x18\x07 \x01(\x04\x12\r\n\x05marks\x18\x08 \x03(\x06\"\xb4\x01\n\x0ePrefillRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12\x0e\n\x06weight\x18\x06 \x01(\x01\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\nfirst_page\x18\x08 \x01(\r\x12\x11\n\tlast_page\x18\t \x01(\r\"\x18\n\x05Pages\x12\x0f\n\x07\x65ntries\x18\x01 \x03(\x0c\x32\xce\x01\n\x05\x41\x64min\x12?\n\x06Status\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12?\n\x06Reload\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12\x43\n\nClearCache\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse2\xbe\x01\n\x07Replica\x12\x36\n\x05Relay\x12\x13.jaxserve.v1.Orders\x1a\x14.jaxserve.v1.Reports(\x01\x30\x01\x12=\n\x06Invite\x12\x1a.jaxserve.v1.InviteRequest\x1a\x17.jaxserve.v1.Invitation\x12<\n\x07Prefill\x12\x1b.jaxserve.v1.PrefillRequest\x1a\x12.jaxserve.v1.Pages0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ajaxserve/fleet/fleet.proto\x12\x0bjaxserve.v1\"\x0e\n\x0c\x41\x64minRequest\"`\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x0f\n\x07replace\x18\x05 \x01(\x08\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"3\n\x14UpdateWeightsRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\x1d\n\rAdminResponse\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x0f\n\rInviteRequest\"I\n\nInvitation\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12\r\n\x05proof\x18\x03 \x01(\t\x12\x0e\n\x06\x61nswer\x18\x04 \x01(\t\"I\n\x06Orders\x12\"\n\x06orders\x18\x01 \x03(\x0b\x32\x12.jaxserve.v1.Order\x12\x0c\n\x04ping\x18\x02 \x01(\x08\x12\r\n\x05heard\x18\x03 \x01(\x04\"\xca\x01\n\x05Order\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x0c\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x0e\n\x06weight\x18\x05 \x01(\x01\x12\r\n\x05marks\x18\x06 \x03(\x06\x12\r\n\x05share\x18\x07 \x01(\x0c\x12\x17\n\x0fprefill_address\x18\x08 \x01(\t\x12\x14\n\x0cprefill_name\x18\t \x01(\t\x12\x13\n\x0btraceparent\x18\n \x01(\t\x12\x12\n\ntracestate\x18\x0b \x01(\t\"[\n\x07Reports\x12$\n\x07reports\x18\x01 \x03(\x0b\x32\x13.jaxserve.v1.Report\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x1a.jaxserve.v1.ReplicaStatus\"X\n\x06Report\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05reply\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12%\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x14.jaxserve.v1.Failure\"?\n\x07\x46\x61ilure\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x13\n\x0bretry_after\x18\x03 \x01(\x01\"\x85\x01\n\rReplicaStatus\x12\r\n\x05state\x18\x01 \x01(\t\x12(\n\x06models\x18\x02 \x03(\x0b\x32\x18.jaxserve.v1.HostedModel\x12*\n\x08\x61\x64\x61pters\x18\x03 \x03(\x0b\x32\x18.jaxserve.v1.HostedModel\x12\x0f\n\x07\x63hanges\x18\x04 \x01(\x04\"\xa2\x01\n\x0bHostedModel\x12\x0c\n\x04info\x18\x01 \x01(\x0c\x12\x12\n\nvocabulary\x18\x02 \x01(\t\x12\x10\n\x08template\x18\x03 \x01(\t\x12\x0e\n\x06loaded\x18\x04 \x01(\x08\x12\x0c\n\x04role\x18\x05 \x01(\t\x12\x0e\n\x06others\x18\x06 \x01(\r\x12\x10\n\x08progress\x18\x07 \x01(\x04\x12\r\n\x05marks\x18\x08 \x03(\x06\x12\x10\n\x08updating\x18\t \x01(\x08\"\xb4\x01\n\x0ePrefillRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12\x0e\n\x06weight\x18\x06 \x01(\x01\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\nfirst_page\x18\x08 \x01(\r\x12\x11\n\tlast_page\x18\t \x01(\r\"\x18\n\x05Pages\x12\x0f\n\x07\x65ntries\x18\x01 \x03(\x0c\x32\x80\x05\n\x05\x41\x64min\x12?\n\x06Status\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12?\n\x06Reload\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12\x43\n\nClearCache\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12\x45\n\x0cListAdapters\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12J\n\x0bLoadAdapter\x12\x1f.jaxserve.v1.LoadAdapterRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12N\n\rUnloadAdapter\x12!.jaxserve.v1.UnloadAdapterRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12N\n\rUpdateWeights\x12!.jaxserve.v1.UpdateWeightsRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12>\n\x05Sleep\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse\x12=\n\x04Wake\x12\x19.jaxserve.v1.AdminRequest\x1a\x1a.jaxserve.v1.AdminResponse2\xbe\x01\n\x07Replica\x12\x36\n\x05Relay\x12\x13.jaxserve.v1.Orders\x1a\x14.jaxserve.v1.Reports(\x01\x30\x01\x12=\n\x06Invite\x12\x1a.jaxserve.v1.InviteRequest\x1a\x17.jaxserve.v1.Invitation\x12<\n\x07Prefill\x12\x1b.jaxserve.v1.PrefillRequest\x1a\x12.jaxserve.v1.Pages0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,32 +33,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ADMINREQUEST']._serialized_start=43
   _globals['_ADMINREQUEST']._serialized_end=57
-  _globals['_ADMINRESPONSE']._serialized_start=59
-  _globals['_ADMINRESPONSE']._serialized_end=88
-  _globals['_INVITEREQUEST']._serialized_start=90
-  _globals['_INVITEREQUEST']._serialized_end=105
-  _globals['_INVITATION']._serialized_start=107
-  _globals['_INVITATION']._serialized_end=180
-  _globals['_ORDERS']._serialized_start=182
-  _globals['_ORDERS']._serialized_end=240
-  _globals['_ORDER']._serialized_start=243
-  _globals['_ORDER']._serialized_end=445
-  _globals['_REPORTS']._serialized_start=447
-  _globals['_REPORTS']._serialized_end=538
-  _globals['_REPORT']._serialized_start=540
-  _globals['_REPORT']._serialized_end=628
-  _globals['_FAILURE']._serialized_start=630
-  _globals['_FAILURE']._serialized_end=693
-  _globals['_REPLICASTATUS']._serialized_start=695
-  _globals['_REPLICASTATUS']._serialized_end=767
-  _globals['_HOSTEDMODEL']._serialized_start=770
-  _globals['_HOSTEDMODEL']._serialized_end=914
-  _globals['_PREFILLREQUEST']._serialized_start=917
-  _globals['_PREFILLREQUEST']._serialized_end=1097
-  _globals['_PAGES']._serialized_start=1099
-  _globals['_PAGES']._serialized_end=1123
-  _globals['_ADMIN']._serialized_start=1126
-  _globals['_ADMIN']._serialized_end=1332
-  _globals['_REPLICA']._serialized_start=1335
-  _globals['_REPLICA']._serialized_end=1525
+  _globals['_LOADADAPTERREQUEST']._serialized_start=59
+  _globals['_LOADADAPTERREQUEST']._serialized_end=155
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=157
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=193
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=195
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=246
+  _globals['_ADMINRESPONSE']._serialized_start=248
+  _globals['_ADMINRESPONSE']._serialized_end=277
+  _globals['_INVITEREQUEST']._serialized_start=279
+  _globals['_INVITEREQUEST']._serialized_end=294
+  _globals['_INVITATION']._serialized_start=296
+  _globals['_INVITATION']._serialized_end=369
+  _globals['_ORDERS']._serialized_start=371
+  _globals['_ORDERS']._serialized_end=444
+  _globals['_ORDER']._serialized_start=447
+  _globals['_ORDER']._serialized_end=649
+  _globals['_REPORTS']._serialized_start=651
+  _globals['_REPORTS']._serialized_end=742
+  _globals['_REPORT']._serialized_start=744
+  _globals['_REPORT']._serialized_end=832
+  _globals['_FAILURE']._serialized_start=834
+  _globals['_FAILURE']._serialized_end=897
+  _globals['_REPLICASTATUS']._serialized_start=900
+  _globals['_REPLICASTATUS']._serialized_end=1033
+  _globals['_HOSTEDMODEL']._serialized_start=1036
+  _globals['_HOSTEDMODEL']._serialized_end=1198
+  _globals['_PREFILLREQUEST']._serialized_start=1201
+  _globals['_PREFILLREQUEST']._serialized_end=1381
+  _globals['_PAGES']._serialized_start=1383
+  _globals['_PAGES']._serialized_end=1407
+  _globals['_ADMIN']._serialized_start=1410
+  _globals['_ADMIN']._serialized_end=2050
+  _globals['_REPLICA']._serialized_start=2053
+  _globals['_REPLICA']._serialized_end=2243
 # @@protoc_insertion_point(module_scope)

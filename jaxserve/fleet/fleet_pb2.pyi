@@ -9,6 +9,34 @@ class AdminRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class LoadAdapterRequest(_message.Message):
+    __slots__ = ("name", "path", "model", "tenant", "replace")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    path: str
+    model: str
+    tenant: str
+    replace: bool
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., model: _Optional[str] = ..., tenant: _Optional[str] = ..., replace: bool = ...) -> None: ...
+
+class UnloadAdapterRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class UpdateWeightsRequest(_message.Message):
+    __slots__ = ("path", "model")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    model: str
+    def __init__(self, path: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+
 class AdminResponse(_message.Message):
     __slots__ = ("json",)
     JSON_FIELD_NUMBER: _ClassVar[int]
@@ -32,12 +60,14 @@ class Invitation(_message.Message):
     def __init__(self, port: _Optional[int] = ..., ticket: _Optional[str] = ..., proof: _Optional[str] = ..., answer: _Optional[str] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("orders", "ping")
+    __slots__ = ("orders", "ping", "heard")
     ORDERS_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
+    HEARD_FIELD_NUMBER: _ClassVar[int]
     orders: _containers.RepeatedCompositeFieldContainer[Order]
     ping: bool
-    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., ping: bool = ...) -> None: ...
+    heard: int
+    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., ping: bool = ..., heard: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("id", "method", "request", "tenant", "weight", "marks", "share", "prefill_address", "prefill_name", "traceparent", "tracestate")
@@ -96,15 +126,19 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., retry_after: _Optional[float] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("state", "models")
+    __slots__ = ("state", "models", "adapters", "changes")
     STATE_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
     state: str
     models: _containers.RepeatedCompositeFieldContainer[HostedModel]
-    def __init__(self, state: _Optional[str] = ..., models: _Optional[_Iterable[_Union[HostedModel, _Mapping]]] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[HostedModel]
+    changes: int
+    def __init__(self, state: _Optional[str] = ..., models: _Optional[_Iterable[_Union[HostedModel, _Mapping]]] = ..., adapters: _Optional[_Iterable[_Union[HostedModel, _Mapping]]] = ..., changes: _Optional[int] = ...) -> None: ...
 
 class HostedModel(_message.Message):
-    __slots__ = ("info", "vocabulary", "template", "loaded", "role", "others", "progress", "marks")
+    __slots__ = ("info", "vocabulary", "template", "loaded", "role", "others", "progress", "marks", "updating")
     INFO_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +147,7 @@ class HostedModel(_message.Message):
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_FIELD_NUMBER: _ClassVar[int]
     info: bytes
     vocabulary: str
     template: str
@@ -121,7 +156,8 @@ class HostedModel(_message.Message):
     others: int
     progress: int
     marks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, info: _Optional[bytes] = ..., vocabulary: _Optional[str] = ..., template: _Optional[str] = ..., loaded: bool = ..., role: _Optional[str] = ..., others: _Optional[int] = ..., progress: _Optional[int] = ..., marks: _Optional[_Iterable[int]] = ...) -> None: ...
+    updating: bool
+    def __init__(self, info: _Optional[bytes] = ..., vocabulary: _Optional[str] = ..., template: _Optional[str] = ..., loaded: bool = ..., role: _Optional[str] = ..., others: _Optional[int] = ..., progress: _Optional[int] = ..., marks: _Optional[_Iterable[int]] = ..., updating: bool = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("model", "fingerprint", "token_ids", "cache_salt", "tenant", "weight", "priority", "first_page", "last_page")

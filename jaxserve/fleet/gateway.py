@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from jaxserve.api import network
 from jaxserve.api.http.exchange import Json
 from jaxserve.api.server import Server
+from jaxserve.fleet.live import Live, described
 from jaxserve.fleet.parts import Parts
 from jaxserve.fleet.relay.dialing import Dialer
 from jaxserve.fleet.routing.fleet import Fleet
@@ -20,9 +21,9 @@ from jaxserve.fleet.routing.replies import Replies
 from jaxserve.fleet.routing.session import Session
 from jaxserve.fleet.settings import FleetConfig, GatewayConfig
 from jaxserve.fleet.state.cache import MemoryCache, RedisCache
-from jaxserve.protocol import ConfigError
+from jaxserve.protocol import ConfigError, InvalidRequest
 
-STATES = ("connecting", "loading", "serving", "ejected", "draining", "failed", "down")
+STATES = ("connecting", "loading", "serving", "asleep", "ejected", "draining", "failed", "down")
 EVENTS = ("failover", "inexact_failover", "retry", "shed", "fallback", "convicted")
 
 
@@ -63,6 +64,13 @@ class Gateway(Parts):
     def status(self) -> Json:
         return super().status() | {"replicas": [_described(each) for each in self.fleet.replicas.values()]}
 
+    def adapters(self) -> list[Json]:
+        hosted = [each for replica in self.fleet.replicas.values() for each in replica.models.values()]
+        return [described(each.info) | {"replica": each.replica.address} for each in hosted if each.info.parent]
+
+    def live(self) -> Live:
+        raise InvalidRequest("a gateway holds no weights; make this call on each replica, and the gateway follows")
+
     def collect(self) -> Iterator[Metric]:
         yield from super().collect()
         states = Counter(map(_state, self.fleet.replicas.values()))
@@ -70,9 +78,9 @@ class Gateway(Parts):
         for state in STATES:
             replicas.add_metric([state], states[state])
         routing = CounterMetricFamily("jaxserve:routing", "What became of requests.", labels=["model_name", "event"])
-        for name in self.fleet.pools:
+        for _, info in self.fleet.engines():
             for event in EVENTS:
-                routing.add_metric([name, event], self.fleet.counts[event, name])
+                routing.add_metric([info.model, event], self.fleet.counts[event, info.model])
         cache = CounterMetricFamily("jaxserve:response_cache", "Lookups. Some misses are shared.", labels=["result"])
         for result, count in (
             *((name, self.replies.counts[name]) for name in ("hit", "miss")),
@@ -91,6 +99,7 @@ def _described(replica: Replica) -> dict[str, Any]:
         {"model": name, "fingerprint": each.info.fingerprint, "loaded": each.loaded, "role": each.role or None}
         | {"slots": each.info.max_num_seqs, "load": each.load}
         for name, each in replica.models.items()
+        if not each.info.parent
     ]
     where = {"address": replica.address, "region": replica.place.region or None}
     return where | {

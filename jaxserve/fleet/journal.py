@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from jaxserve.api.http.errors import Refusal
-from jaxserve.fleet import stored
+from jaxserve.fleet import stored, versions
 from jaxserve.fleet.broadcast import Broadcast, deadline_of
 from jaxserve.fleet.state.logs import Logs, Name, Page
 from jaxserve.fleet.state.redis import BEAT_SECONDS
@@ -26,13 +26,14 @@ from jaxserve.protocol import (
     InvalidRequest,
     JaxserveError,
     MessageDelta,
+    ModelInfo,
     Origin,
     Request,
     Unavailable,
 )
 
 POLL_SECONDS = 0.025  # for a log that another server writes
-FIELDS = ("digest", "seed", "drawn", "resumed", "usage", "outcome", "error")
+FIELDS = ("digest", "seed", "drawn", "resumed", "usage", "outcome", "error", "versioned")
 
 Run = Callable[[Request, bool], AsyncGenerator[Event, None]]  # the flag says that it was admitted before
 
@@ -42,10 +43,12 @@ class Journal:
         self.logs, self.grace, self.usage = logs, grace, usage
         self._writers: set[asyncio.Task[None]] = set()
 
-    async def follow(self, request: Request, text: str | None, usage: Usage, run: Run) -> AsyncGenerator[Event, None]:
+    async def follow(
+        self, request: Request, info: ModelInfo, text: str | None, usage: Usage, run: Run
+    ) -> AsyncGenerator[Event, None]:
         """The events after the request's `output_token_ids`. `text` is what its prompt was made from, if anything."""
         have = request.output_token_ids or ((),) * request.sampling.n
-        async with contextlib.aclosing(self._from_start(request, text, usage, run)) as events:
+        async with contextlib.aclosing(self._from_start(request, info, text, usage, run)) as events:
             async for event in events:
                 own = have[event.index]
                 if event.offset >= len(own) and (event.token_ids or event.offset > len(own) or not own):
@@ -67,7 +70,7 @@ class Journal:
         await asyncio.gather(*self._writers, return_exceptions=True)
 
     async def _from_start(
-        self, request: Request, text: str | None, usage: Usage, run: Run
+        self, request: Request, info: ModelInfo, text: str | None, usage: Usage, run: Run
     ) -> AsyncGenerator[Event, None]:
         name, deadline = Name(request.tenant, request.idempotency_key), deadline_of(request.timeout)
         asked = request if text is None else request.amended(prompt_token_ids=())
@@ -90,7 +93,7 @@ class Journal:
             if page.state == "yours":
                 if seen and (begun := await self.logs.read(name, ["prompt"])):  # as it was tokenized then
                     request = request.amended(prompt_token_ids=tuple(array("i", begun.fields["prompt"])))
-                writer = _Writer(self, name, me, request, page.fields, seen)
+                writer = _Writer(self, name, me, request, info, page.fields, seen)
                 self._writers.add(task := asyncio.create_task(writer.run(run)))
                 task.add_done_callback(self._writers.discard)
             for event in seen[told:]:
@@ -122,11 +125,13 @@ class _Writer:
         name: Name,
         me: str,
         request: Request,
+        info: ModelInfo,
         fields: dict[str, bytes],
         seen: list[Event],
     ) -> None:
         self._journal, self._name, self._me, self._new = journal, name, me, "outcome" not in fields
         self._usage, self._last = Usage(**json.loads(fields["usage"])), seen[-1] if seen else None
+        self._info, self._versioned = info, fields.get("versioned") == b"1"
         outputs = json.loads(fields["resumed"]) or [[] for _ in range(request.sampling.n)]
         for event in seen:
             outputs[event.index] += event.token_ids
@@ -139,7 +144,7 @@ class _Writer:
         )
         if self._last:
             prompt = (origin and origin.prompt_token_ids) or request.prompt_token_ids
-            begun_on = self._usage.model, self._last.fingerprint
+            begun_on = self._usage.model, self._last.fingerprint, self._versioned
             self._request = self._request.amended(prompt_token_ids=prompt, begun_on=begun_on)
         self._pending: list[Event] = []
         self._origin = origin or None  # of the last event that was stored
@@ -174,9 +179,18 @@ class _Writer:
     async def _pump(self, events: AsyncGenerator[Event, None]) -> None:
         async with contextlib.aclosing(events):
             async for event in events:
+                self._check_version(event)
                 if event.index in self._unfinished:  # a resumed request tells again of the samples that had finished
                     self._pending.append(self._continuing(event) if self._last else event)
                     self._woken.set()
+
+    def _check_version(self, event: Event) -> None:
+        if not self._last:
+            self._versioned = versions.is_versioned(event.fingerprint, self._info)
+        elif event.origin:  # a gateway has checked it, against the replica that it chose
+            return
+        elif not versions.may_go_on(self._last.fingerprint, self._versioned, event.fingerprint, self._info):
+            raise versions.weights_changed()
 
     def _continuing(self, event: Event) -> Event:
         assert self._last
@@ -212,6 +226,7 @@ class _Writer:
         """An outcome ends it. Returns the seconds for which nobody has read it, or None if it is another's now."""
         logs, wanted = self._journal.logs, self.broadcast.readers > 0
         fields = {"usage": self._usage.to_json(), "outcome": (outcome or "abandoned").encode(), **more}
+        fields |= {"versioned": b"1"} if self._versioned else {}
         written = await logs.write(
             self._name, self._me, entries, fields, "finish" if outcome else "keep", wanted=wanted
         )

@@ -14,7 +14,9 @@ from jaxserve.api.http.exchange import Json
 from jaxserve.api.http.responses.store import QUOTA_BYTES
 from jaxserve.api.server import Server
 from jaxserve.fleet import admin
+from jaxserve.fleet.folders import Folders
 from jaxserve.fleet.journal import Journal
+from jaxserve.fleet.live import Live, described
 from jaxserve.fleet.relay import dialing, lane
 from jaxserve.fleet.relay.service import ReplicaService
 from jaxserve.fleet.reloading import Policies
@@ -27,6 +29,7 @@ from jaxserve.fleet.state.redis_logs import RedisLogs
 from jaxserve.fleet.tenants.keys import Keys
 from jaxserve.fleet.tenants.metering import LIMITS, Meter
 from jaxserve.fleet.tenants.usage import UsageLog
+from jaxserve.protocol import InvalidRequest
 
 FLUSH_SECONDS = 1.5  # for the last usage records
 
@@ -44,7 +47,7 @@ class Parts:
         logs: Logs = RedisLogs(self.redis, "streams", *room) if self.redis else MemoryLogs(*room)
         self.journal = Journal(logs, config.resume_grace, self.usage)
         self.meter = Meter(self.policies, self.limits, self.journal, self.usage)
-        self.admin = admin.Admin(self.policies, self.status)
+        self.admin = admin.Admin(self.policies, self)
         self.invitations = lane.Invitations()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -62,6 +65,7 @@ class Parts:
             access=Keys(self.policies, ports.get("api_key"), self.invitations.open),
             store=store,
         )
+        self._gate = server.gate
         self.invitations.port = int(server.http_url.rpartition(":")[2])
         server.metrics.registry.register(self)  # type: ignore[arg-type]
         self.start(self.policies.watch)
@@ -104,6 +108,12 @@ class Parts:
     def status(self) -> Json:
         return {"redis": self.redis and {"up": self.redis.up, "servers": self.redis.servers}}
 
+    def adapters(self) -> list[Json]:
+        return [described(info) for info in self._gate.catalog.infos().values() if info.parent]
+
+    def live(self) -> Live:
+        raise InvalidRequest("the next engine of this deployment would not have the change; deploy it anew instead")
+
     def collect(self) -> Iterator[Metric]:
         refusals = CounterMetricFamily("jaxserve:rate_limited", "Requests past a tenant's limit.", labels=["limit"])
         for limit in LIMITS[1:]:
@@ -119,6 +129,11 @@ class Parts:
 class ReplicaParts(Parts):
     """Also answers gateways. It calls other replicas with the key and the certificate that it is called with."""
 
+    def __init__(self, config: FleetConfig, folders: Folders | None = None) -> None:
+        """`folders` are those from which admin calls may load."""
+        super().__init__(config)
+        self._folders = folders or Folders(())
+
     def server(self, **ports: Any) -> Server:  # type: ignore[override]
         identity = network.read_identity(ports.get("ssl_certfile"), ports.get("ssl_keyfile"))
         authority = ports.get("ssl_ca_certs")
@@ -128,10 +143,19 @@ class ReplicaParts(Parts):
             self._service = ReplicaService(
                 gate, dialing.Dialer(ports.get("api_key"), roots, identity), self.invitations
             )
+            self._live = Live(gate, self._folders, self._service)
             return self._service
 
         ports["services"] = [*ports.get("services", ()), service]
         return super().server(**ports, rpcs=[lambda _: (dialing.SERVICE, self._service)])
+
+    def status(self) -> Json:
+        infos = [info for info in self._gate.catalog.infos().values() if not info.parent]
+        models = [{"model": info.model, "fingerprint": info.fingerprint} for info in infos]
+        return super().status() | {"state": self._gate.state, "models": models}
+
+    def live(self) -> Live:
+        return self._live
 
     def collect(self) -> Iterator[Metric]:
         yield from super().collect()

@@ -39,6 +39,18 @@ class ModelInfo:
     tasks: tuple[Task, ...] = ("generate",)  # its main one first
     labels: tuple[str, ...] = ()  # a classifier's
     embedding_size: int = 0
+    parent: str = ""  # of a LoRA adapter: the model that it adapts
+    lora_rank: int = 0
+    tenant: str = ""  # if set, nobody else can use or see it
+    versioned: bool = False  # an adapter, or weights that were swapped in: no output moves to or from other weights
+
+    @property
+    def base(self) -> str:
+        """The model whose engine runs it."""
+        return self.parent or self.model
+
+    def open_to(self, tenant: str) -> bool:
+        return self.tenant in ("", tenant)
 
 
 @dataclass(frozen=True)

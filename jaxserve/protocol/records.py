@@ -47,6 +47,7 @@ class Record:
     cached_tokens: int = 0
     streamed: bool = False  # tokens went out before the end
     seed: int | None = None
+    fingerprint: str = ""  # of its events, if it has had any
     samples: dict[int, SampleRecord] = field(default_factory=dict)  # by index; those that have had an event
     error: str | None = None  # `CANCELLED`, or the name of an exception's class. Its message could quote the prompt.
     start_ns: int = field(default_factory=time.time_ns)
@@ -109,6 +110,7 @@ async def record_generation(
                 if (sample := samples.get(event.index)) is None:
                     sample = samples[event.index] = SampleRecord()
                     record.cached_tokens, record.seed = event.num_cached_tokens, event.seed
+                    record.fingerprint = event.fingerprint
                 if count and request.stream:
                     if sample.first is not None:
                         on_gap(now - sample.latest, count)

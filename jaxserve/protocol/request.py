@@ -26,7 +26,8 @@ class Request(checks.Checked):
     turn: Turn | None = None  # set if the output is an assistant's turn
     idempotency_key: str = ""  # a server runs a tenant's requests with one key once
     rejoins: bool = False  # it is refused unless the server has that key already
-    begun_on: tuple[str, str] | None = None  # the model and the fingerprint that made `output_token_ids`, if known
+    # If known, what made `output_token_ids`: a model, its fingerprint, and whether that was `ModelInfo.versioned`.
+    begun_on: tuple[str, str, bool] | None = None
     tenant: str = ""  # a server sets these two from the caller's credentials
     weight: float = 1.0
     adapter: str = ""  # the name of a LoRA adapter that the engine has loaded

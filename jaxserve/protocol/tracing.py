@@ -97,7 +97,7 @@ def _attributes(record: Record) -> dict[str, Any]:
         "gen_ai.response.model": record.model.model,
         "gen_ai.usage.input_tokens": sum(record.prompt_tokens) or None,
         "gen_ai.latency.e2e": record.seconds,
-        "jaxserve.fingerprint": record.model.fingerprint,
+        "jaxserve.fingerprint": record.fingerprint or record.model.fingerprint,
         "jaxserve.cancelled": cancelled or None,
         "error.type": None if cancelled else record.error,
     }

@@ -108,9 +108,9 @@ def run(source, output, backend=None, **settings):
 
 
 if __name__ == "__main__":  # the real command, over this back end
-    from jaxserve.cli import batch, main
+    from jaxserve.cli import main, opening
     from tests.batch import jobs
 
     sys.modules["jax"] = None  # importing it now fails
-    batch.load = jobs.load
+    opening.load = jobs.load
     main()

@@ -89,7 +89,7 @@ def test_control_characters_are_spelled_out_for_a_terminal():
         ("generate m hi --temperature nan", "temperature must be a number from 0 up to 100, got nan"),
         ("generate m hi --max-tokens 0", "max_tokens must be an integer from 1"),
         ("generate m hi --api-key k", "--api-key is for a running server"),
-        ("generate m hi --server SERVER", "leave out MODEL"),
+        ("generate m hi --server SERVER", "model 'm' is not served here"),
         ("generate hi --server SERVER --dtype float32", "leave out --dtype"),
         ("generate hi --server localhost", "must be HOST:PORT"),
         ("generate hi --server SERVER --ca-file missing.pem", "cannot read ca_file missing.pem"),

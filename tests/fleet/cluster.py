@@ -13,6 +13,7 @@ import yaml
 
 from jaxserve.batch.service.routes import Batches
 from jaxserve.batch.storage import Place
+from jaxserve.fleet.folders import Folders
 from jaxserve.fleet.gateway import Gateway
 from jaxserve.fleet.parts import ReplicaParts
 from jaxserve.fleet.settings import FleetConfig, GatewayConfig
@@ -97,7 +98,7 @@ class Cluster:
 
     def replica(self, *backends, **settings):
         async def start():
-            parts = ReplicaParts(self._take(FleetConfig, settings))
+            parts = ReplicaParts(self._take(FleetConfig, settings), Folders(settings.pop("weights_dirs", ())))
             server = parts.server(**self._ports(settings))
             await server.start()
             await server.open(*backends)

@@ -8,11 +8,14 @@ import asyncio
 import os
 import secrets
 import sys
+import threading
 import zlib
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
-from jaxserve.protocol import Event, MessageDelta, Stats, Timing
-from tests.scripted import BOS, INFO, ScriptedBackend, logprobs_of
+from jaxserve.protocol import AdapterInfo, ConfigError, Event, MessageDelta, NotFound, Stats, Timing, Unavailable
+from tests.scripted import BOS, INFO, ScriptedBackend, logprobs_of, wait_until
 
 
 def answer(prompt, seed, count, index=0, fingerprint="f00d"):
@@ -27,8 +30,9 @@ class Drawn(ScriptedBackend):
         info = replace(INFO, model=model, fingerprint=fingerprint, max_num_seqs=slots, **info or {})
         super().__init__(info=info, delay=delay, **settings)
 
-    async def _events(self, request):
-        sampling, prompt, fingerprint = request.sampling, request.prompt_token_ids, self.model_info.fingerprint
+    async def _events(self, request, fingerprint=None):
+        sampling, prompt = request.sampling, request.prompt_token_ids
+        fingerprint = fingerprint or self.model_info.fingerprint
         if b"POISON" in bytes(token for token in prompt if token < BOS):
             os._exit(9)
         seed, budget = secrets.randbits(53) if sampling.seed is None else sampling.seed, request.token_budget(4096)
@@ -67,6 +71,66 @@ class Drawn(ScriptedBackend):
 
     def stats(self):
         return Stats(running=self.active, generation_tokens=self.tokens)
+
+
+class Changing(Drawn):
+    """A `LiveBackend`. A folder's file `weights` holds its fingerprint, to which an adapter adds `+` and its own.
+
+    `adapters` maps the names of the first ones to their tenants. `update_weights` waits for `loaded`.
+    """
+
+    def __init__(self, *arguments, adapters=None, **settings):
+        super().__init__(*arguments, **settings)
+        self._adapters = {name: (name, tenant) for name, tenant in (adapters or {}).items()}
+        self._running, self.loaded = Counter(), threading.Event()
+        self.asleep = self.updating = False
+        self.loaded.set()
+
+    def adapters(self):
+        base = self.model_info.fingerprint
+        return tuple(AdapterInfo(name, f"{base}+{own}", 8, tenant) for name, (own, tenant) in self._adapters.items())
+
+    def load_adapter(self, name, source, *, tenant="", replace=False):
+        self._adapters = self._adapters | {name: (_read(source), tenant)}
+        return next(each for each in self.adapters() if each.name == name)
+
+    def unload_adapter(self, name):
+        self._adapters = {other: each for other, each in self._adapters.items() if other != name}
+        wait_until(lambda: not self._running[name])
+
+    def update_weights(self, weights):
+        fingerprint, self.updating = _read(weights), True
+        wait_until(lambda: self.loaded.is_set() and not self._running.total())
+        self.model_info, self.updating = replace(self.model_info, fingerprint=fingerprint), False
+        return fingerprint
+
+    def sleep(self):
+        self.asleep = True
+        wait_until(lambda: not self._running.total())
+
+    def wake(self):
+        self.asleep = False
+
+    async def _events(self, request):
+        while self.updating:
+            await asyncio.sleep(0.005)
+        if self.asleep:
+            raise Unavailable("the engine is asleep")
+        own = {each.name: each.fingerprint for each in self.adapters() if each.tenant in ("", request.tenant)}
+        if request.adapter and request.adapter not in own:
+            raise NotFound(f"no adapter {request.adapter!r}")
+        self._running[request.adapter] += 1
+        try:
+            async for event in super()._events(request, own.get(request.adapter)):
+                yield event
+        finally:
+            self._running[request.adapter] -= 1
+
+
+def _read(folder):
+    if not (file := Path(folder, "weights")).exists():
+        raise ConfigError(f"{folder} has no weights")
+    return file.read_text()
 
 
 class Shouting(Drawn):

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.numpy import save_file
 
-from jaxserve import Client, SamplingParams
+from jaxserve import AdminClient, Client, SamplingParams
 from jaxserve.api.on_demand import OnDemand, Shelved
 from jaxserve.engine.several import shelve
 from jaxserve.engine.tiers import costs, handover
-from jaxserve.protocol import ConfigError
+from jaxserve.protocol import ConfigError, InvalidRequest, Unavailable
+from tests import adapters, tiny
 from tests.engines import SMALL, ids, lazily, lazy_llm
-from tests.fleet.cluster import tenants
+from tests.fleet.cluster import hashed, tenants
 from tests.fleet.drawn import Drawn, answer
 from tests.scripted import wait_until
 
@@ -116,3 +119,55 @@ def test_real_models_give_their_own_tokens_after_being_unloaded(cluster, checkpo
     assert texts[0]["choices"] == texts[2]["choices"] != texts[1]["choices"]
     for engine, _ in server.server.gate.catalog.engines():
         engine.close()
+
+
+@pytest.mark.slow
+def test_a_real_model_on_demand_has_its_adapter_after_each_load(cluster, checkpoint, tmp_path):
+    modules = [f"a={adapters.write('llama3', tmp_path)}"]
+    entries = [{"model": str(checkpoint(name)), "served_model_name": name} for name in ("llama3", "qwen2")]
+    shelf = shelve(SMALL, [entries[0] | {"lora_modules": modules}, entries[1]], 1)
+    server = on_demand(cluster, [Shelved(light, asyncio.run(light.info()), load) for light, load in shelf], 1)
+    with lazily():
+        texts = [server.text([5, 6], model=name, seed=1) for name in ("a", "llama3", "qwen2", "a")]
+    assert texts[0] == texts[3] != texts[1]
+    for engine, _ in server.server.gate.catalog.engines():
+        engine.close()
+
+
+@pytest.mark.slow
+def test_real_replicas_hand_over_an_adapters_pages_and_take_new_weights(cluster, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(costs.Costs, "saving", lambda _: 1.0)
+    lora, new = adapters.write("llama3", tmp_path / "lora"), shutil.copytree(checkpoint("llama3"), tmp_path / "new")
+    save_file(adapters.merged("llama3", adapters.adapter("llama3", seed=1)), new / "model.safetensors")
+    broken = shutil.copytree(new, tmp_path / "broken")
+    save_file(dict(list(tiny.weights("llama3").items())[1:]), broken / "model.safetensors")
+    settings = {"served_model_name": "m", "enable_lora": True}
+    with contextlib.ExitStack() as stack:
+        expected = []
+        for folder in (checkpoint("llama3"), new):
+            with lazy_llm(folder, lora_modules={"a": lora}, **settings) as fresh:
+                expected.append(fresh.generate([prompt(0)] * 2, SAMPLED, lora_request=[None, "a"]))
+        llms = [lazy_llm(checkpoint("llama3"), kv_role=role, **settings) for role in ("prefill", "decode")]
+        ports = {"policy": {"admin_keys": [hashed("admin")]}, "weights_dirs": [str(tmp_path)]}
+        nodes = [cluster.replica(stack.enter_context(llm).backend, **ports) for llm in llms]
+        admins = [stack.enter_context(AdminClient(node.address, api_key="admin")) for node in nodes]
+        client = stack.enter_context(Client(cluster.gateway(*nodes, prefill_threshold=32).address))
+
+        def check(version, pages):
+            got = client.generate([prompt(0)] * 2, SAMPLED, lora_request=[None, "a"])
+            assert [(o.outputs, o.fingerprint) for o in got] == [(o.outputs, o.fingerprint) for o in expected[version]]
+            assert nodes[1].parts._service.handovers.pages == pages
+
+        for admin in admins:
+            admin.load_adapter("a", lora)
+        check(0, 12)
+        with pytest.raises(InvalidRequest, match=r"lacks|missing|no tensor"):
+            admins[1].update_weights(broken)
+        check(0, 12)
+        admins[0].update_weights(new)
+        admins[1].sleep()
+        with pytest.raises(Unavailable, match="asleep"), Client(nodes[1].address) as direct:
+            direct.generate(prompt(0))
+        admins[1].update_weights(new)
+        admins[1].wake()
+        check(1, 24)

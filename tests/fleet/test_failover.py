@@ -131,7 +131,7 @@ def test_a_caller_that_leaves_or_runs_out_of_time_stops_the_work(cluster):
         assert gateway.ask(timeout=0.05, **body).status_code == 504
         wait_until(lambda: not only.backend.active)
     (hosted,) = gateway.parts.fleet.pools["m"].hosted
-    assert (hosted.own, hosted.link.unread, hosted.link.idle) == (0, {}, True)
+    assert (hosted.engine.own, hosted.link.unread, hosted.link.idle) == (0, {}, True)
 
 
 class Processes:

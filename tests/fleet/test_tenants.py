@@ -69,12 +69,13 @@ def test_every_route_and_rpc_refuses_no_key_a_wrong_key_and_a_key_of_another_kin
     ]
     assert {"/v1/batches/x/cancel", "/admin/reload", "/v1/responses/x", "/tokenize"} <= {path for _, path in asked}
     for method, path in [*asked, ("GET", "/nowhere"), ("GET", "/health/other")]:
-        other = "a" if path.startswith("/admin") else "admin"
+        other = "a" if path.startswith("/admin") or path.endswith("_lora_adapter") else "admin"
         replies = [
             server.http.request(method, path, headers=bearer(key)) for key in (None, "wrong", hashed("a"), other)
         ]
         assert [reply.status_code for reply in replies] == [401, 401, 401, 403], path
-        own = server.http.request(method, path, headers=bearer("admin" if other == "a" else "a"))
+        spoilt = {"json": {"no such field": 1}} if method == "POST" else {}  # so that nothing happens
+        own = server.http.request(method, path, **spoilt, headers=bearer("admin" if other == "a" else "a"))
         assert own.status_code not in (401, 403), path
         assert {reply.headers["cache-control"] for reply in (*replies, own)} == {"no-store"}
     for key, path in (*itertools.product((None, "wrong"), ("/v1/ws", "/relay")), ("a", "/relay")):

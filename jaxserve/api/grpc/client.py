@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import Any, cast
 
 import grpc
@@ -48,27 +49,17 @@ OPTIONS = (
 
 
 class GrpcBackend:
-    """A channel belongs to one event loop, so this keeps one for each loop that calls it. It connects on first use."""
+    """`options` are those of a `Connection`."""
 
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        model: str | None = None,
-        api_key: str | None = None,
-        tls: bool = False,
-        ca_file: str | os.PathLike[str] | None = None,
-    ) -> None:
-        host = network.host_of(address)
-        self.address, self._model = address, _model_name(model)
-        self._metadata = () if api_key is None else (("authorization", f"Bearer {network.check_api_key(api_key)}"),)
-        roots = None if ca_file is None else network.read_certificates("ca_file", ca_file)
-        self._credentials = grpc.ssl_channel_credentials(roots) if tls or roots else None
-        self._options = (*OPTIONS, ("grpc.enable_http_proxy", int(not network.is_loopback(host))))
-        self._lock = threading.Lock()
-        self._links: dict[asyncio.AbstractEventLoop, _Link] = {}
-        self._closed = False
-        logging.getLogger("asyncio").addFilter(_is_not_lost_wakeup)
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, model: str | None = None, **options: Any) -> None:
+        self._connection, self._model = Connection(address, InferenceStub, **options), _model_name(model)
+        self.address, self._call = address, self._connection.call
+
+    def of_model(self, name: str) -> "GrpcBackend":
+        """On the same connection."""
+        other = copy.copy(self)
+        other._model = _model_name(name)
+        return other
 
     async def info(self) -> ModelInfo:
         with self._call("Info", pb.InfoRequest(model=self._model)) as call:
@@ -100,7 +91,7 @@ class GrpcBackend:
 
     async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         message, with_logprobs = messages.request_to_proto(request), request.sampling.logprobs is not None
-        message.model = self._model
+        message.model = request.adapter or self._model
         with self._call("GenerateStream" if request.stream else "Generate", message, request.timeout) as call:
             if request.stream:
                 origin = None
@@ -120,6 +111,33 @@ class GrpcBackend:
             return models.encoded_from_proto(await call, request.return_token_ids)
 
     async def aclose(self) -> None:
+        await self._connection.aclose()
+
+
+class Connection:
+    """A channel belongs to one event loop, so this keeps one for each loop that calls it. It connects on first use."""
+
+    def __init__(
+        self,
+        address: str,
+        stub: Callable[[grpc.aio.Channel], Any],
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        host = network.host_of(address)
+        self.address, self._stub = address, stub
+        self._metadata = () if api_key is None else (("authorization", f"Bearer {network.check_api_key(api_key)}"),)
+        roots = None if ca_file is None else network.read_certificates("ca_file", ca_file)
+        self._credentials = grpc.ssl_channel_credentials(roots) if tls or roots else None
+        self._options = (*OPTIONS, ("grpc.enable_http_proxy", int(not network.is_loopback(host))))
+        self._lock = threading.Lock()
+        self._links: dict[asyncio.AbstractEventLoop, _Link] = {}
+        self._closed = False
+        logging.getLogger("asyncio").addFilter(_is_not_lost_wakeup)
+
+    async def aclose(self) -> None:
         """Unfinished calls raise `Unavailable`."""
         with self._lock:
             links, self._links, self._closed = self._links, {}, True
@@ -130,7 +148,7 @@ class GrpcBackend:
                 asyncio.run_coroutine_threadsafe(link.close(), loop)
 
     @contextlib.contextmanager
-    def _call(self, method: str, message: Message, timeout: float | None = None) -> Iterator[Any]:
+    def call(self, method: str, message: Message, timeout: float | None = None) -> Iterator[Any]:
         if (size := message.ByteSize()) > wire.MAX_REQUEST_BYTES:
             raise InvalidRequest(f"the request has {size} bytes; the limit is {wire.MAX_REQUEST_BYTES}")
         link = self._link()
@@ -161,13 +179,13 @@ class GrpcBackend:
                     channel = grpc.aio.secure_channel(self.address, self._credentials, self._options)
                 else:
                     channel = grpc.aio.insecure_channel(self.address, self._options)
-                self._links[loop] = _Link(channel)
+                self._links[loop] = _Link(channel, self._stub(channel))
             return self._links[loop]
 
 
 class _Link:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
-        self.channel, self.stub = channel, InferenceStub(channel)
+    def __init__(self, channel: grpc.aio.Channel, stub: Any) -> None:
+        self.channel, self.stub = channel, stub
         self.calls: set[grpc.aio.Call] = set()
 
     async def close(self) -> None:
@@ -208,7 +226,7 @@ class Client(Frontend):
         super().__init__(GrpcBackend(address, model=model, api_key=api_key, tls=tls, ca_file=ca_file))
 
     def models(self) -> list[ModelInfo]:
-        """Every model of the server."""
+        """Every model of the server, and the adapters that this caller may use."""
         return blocking.run(cast(GrpcBackend, self.backend).models())
 
 

@@ -351,7 +351,7 @@ class InfoRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "fingerprint", "max_model_len", "vocab_size", "eos_token_ids", "dtype", "kernels", "determinism", "mesh", "device", "page_size", "num_pages", "max_num_seqs", "prefix_caching", "tasks", "labels", "embedding_size")
+    __slots__ = ("model", "fingerprint", "max_model_len", "vocab_size", "eos_token_ids", "dtype", "kernels", "determinism", "mesh", "device", "page_size", "num_pages", "max_num_seqs", "prefix_caching", "tasks", "labels", "embedding_size", "parent", "lora_rank", "tenant", "versioned")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -369,6 +369,10 @@ class InfoResponse(_message.Message):
     TASKS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    LORA_RANK_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    VERSIONED_FIELD_NUMBER: _ClassVar[int]
     model: str
     fingerprint: str
     max_model_len: int
@@ -386,7 +390,11 @@ class InfoResponse(_message.Message):
     tasks: _containers.RepeatedScalarFieldContainer[Task]
     labels: _containers.RepeatedScalarFieldContainer[str]
     embedding_size: int
-    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., determinism: _Optional[str] = ..., mesh: _Optional[str] = ..., device: _Optional[str] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefix_caching: bool = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., labels: _Optional[_Iterable[str]] = ..., embedding_size: _Optional[int] = ...) -> None: ...
+    parent: str
+    lora_rank: int
+    tenant: str
+    versioned: bool
+    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., determinism: _Optional[str] = ..., mesh: _Optional[str] = ..., device: _Optional[str] = ..., page_size: _Optional[int] = ..., num_pages: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., prefix_caching: bool = ..., tasks: _Optional[_Iterable[_Union[Task, str]]] = ..., labels: _Optional[_Iterable[str]] = ..., embedding_size: _Optional[int] = ..., parent: _Optional[str] = ..., lora_rank: _Optional[int] = ..., tenant: _Optional[str] = ..., versioned: bool = ...) -> None: ...
 
 class ListModelsRequest(_message.Message):
     __slots__ = ()

@@ -153,8 +153,8 @@ class Answer:
             self._output_tokens += len(event.token_ids)
         if self._delivery.token_ids:
             choice["token_ids"] = event.token_ids if self._form.counts_output else ()
-        if len(self.requests) > 1:  # unseeded prompts each get their own
-            choice["seed"] = event.seed
+        if len(self.requests) > 1:  # unseeded prompts each get their own, and weights can change between two
+            choice["seed"], choice["system_fingerprint"] = event.seed, event.fingerprint
             choice |= marks(event.origin) if event.origin not in (None, self._plain) and event.origin else {}
         if prompt not in self._started:
             self._started.add(prompt)

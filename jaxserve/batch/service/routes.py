@@ -82,7 +82,7 @@ class Batches:
 
     async def _keep_running(self) -> None:
         swept = -SWEEP_SECONDS
-        while self._gate.serving:
+        while self._gate.up:
             self._woken.clear()
             try:
                 now, owners = time.monotonic(), await aside(self._open_batches)

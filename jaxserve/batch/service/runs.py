@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
 from jaxserve.api.gate import Gate
@@ -23,9 +23,21 @@ from jaxserve.batch.service.store import Json, Store
 from jaxserve.batch.settings import CallSettings, InputSettings, RowSettings, RunSettings
 from jaxserve.batch.storage import aside, stepped
 from jaxserve.batch.workers import BackendWorkers
-from jaxserve.protocol import ConfigError, InvalidRequest, NotFound, Task, limits
+from jaxserve.protocol import (
+    Backend,
+    ConfigError,
+    Encoded,
+    EncodeRequest,
+    Event,
+    InvalidRequest,
+    NotFound,
+    Request,
+    Task,
+    limits,
+)
+from jaxserve.protocol.backend import Wrapper
 
-WATCH_SECONDS = 1.0
+WATCH_SECONDS, WAKE_SECONDS = 1.0, 0.1
 MAX_OUTAGE = 60.0  # then it is left for the next look at the open batches
 MAX_REQUESTS = 10_000_000  # a compressed file could hold any number
 ENDS = ("completed", "failed", "expired", "cancelled")
@@ -94,7 +106,7 @@ class BatchRun:
                 raise  # another server has it, or this one after its next start
             raise Refusal(str(error), code="model_not_found") from None
         calls = CallSettings(priority=limits.BACKGROUND)
-        workers = BackendWorkers(backend, self._engines, rows, calls, batch["endpoint"])
+        workers = BackendWorkers(_Patient(backend, self._gate), self._engines, rows, calls, batch["endpoint"])
         await workers.start()
         held = await workers.check(True)
         await aside(job.adopt, info)
@@ -180,6 +192,29 @@ class BatchRun:
     async def _save(self, changes: Json) -> None:
         self._batch |= changes
         await aside(self._store.put, "batches", dict(self._batch))
+
+
+class _Patient(Wrapper):
+    """Rows wait while the server sleeps. To refuse them would count against them, as if they had brought it down."""
+
+    def __init__(self, backend: Backend, gate: Gate) -> None:
+        super().__init__(backend)
+        self._gate, self._watch = gate, asyncio.Lock()
+
+    async def generate(self, request: Request) -> AsyncGenerator[Event, None]:
+        await self._awake()
+        async with contextlib.aclosing(self.inner.generate(request)) as events:
+            async for event in events:
+                yield event
+
+    async def encode(self, request: EncodeRequest) -> Encoded:
+        await self._awake()
+        return await self.inner.encode(request)
+
+    async def _awake(self) -> None:
+        async with self._watch:
+            while self._gate.state == "asleep":
+                await asyncio.sleep(WAKE_SECONDS)
 
 
 def _unfinished(row: Row, status: str) -> Result:

@@ -72,7 +72,7 @@ class Handovers:
             call.cancel()
 
     async def serve(self, message: wire.PrefillRequest, context: Any) -> None:
-        backend, info = await self._gate.find(message.model, "generate")
+        backend, info = await self._gate.find(message.model, "generate", message.tenant)
         rpcs.check_room(len(message.token_ids), info)
         owner = {name: getattr(message, name) for name in ("cache_salt", "tenant", "weight", "priority")}
         request = Request(message.token_ids[:], SamplingParams(max_tokens=1, temperature=0), stream=False, **owner)
@@ -98,7 +98,8 @@ class Handovers:
         await asyncio.gather(*(channel.close() for channel in self._channels.values()))
 
     def _pages(self, info: ModelInfo, request: Request, role: str) -> Pages | None:
-        engine: Any = next((each for each, own in self._gate.catalog.engines() if own.model == info.model), None)
+        engine: Any = next((each for each, own in self._gate.catalog.engines() if own.model == info.base), None)
+        request = request.amended(adapter=info.model) if info.parent else request
         return engine.handover(request) if getattr(engine, "role", "") == role else None
 
     async def _channel(self, *peer: str) -> grpc.aio.Channel:

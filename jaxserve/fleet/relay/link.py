@@ -76,7 +76,7 @@ class Link:
     def __init__(self, on_status: Callable[[wire.ReplicaStatus], None]) -> None:
         self._on_status, self._outbox, self._ids = on_status, Outbox(wire.Orders), itertools.count(1)
         self._inboxes: dict[int, Inbox] = {}
-        self._silent_pings, self._pinged_at = 0, 0.0
+        self._silent_pings, self._pinged_at, self._heard = 0, 0.0, 0
         self._broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.round_trip = float("inf")  # the shortest so far
         self.way: str | None = None
@@ -155,6 +155,8 @@ class Link:
                 if self._pinged_at:
                     self.round_trip, self._pinged_at = min(self.round_trip, time.monotonic() - self._pinged_at), 0.0
                 self._on_status(message.status)
+                if message.status.changes > self._heard:
+                    self._outbox.next().heard = self._heard = message.status.changes
 
     def _deliver(self, report: wire.Report, inbox: Inbox) -> None:
         if report.last:

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -32,6 +32,7 @@ from jaxserve.protocol.limits import MAX_REPLY_ENTRIES
 
 LOOK_SECONDS = 0.1
 SILENCE_SECONDS = 30.0  # after which a gateway is taken for dead, and its requests are stopped
+HEARING_SECONDS = 2.0  # for which an admin call waits for gateways to hear of its change
 PROBE = "A naïve test:\n\t 12345 東京 🙂"
 _TEXT_CALLS = {
     "Tokenize": pb.TokenizeRequest,
@@ -40,19 +41,15 @@ _TEXT_CALLS = {
 }
 
 
-@dataclass
-class _Described:
-    vocabulary: str
-    template: str
-    prefixes: Prefixes
-
-
 class ReplicaService:
     def __init__(self, gate: Gate, dialer: Dialer, invitations: lane.Invitations) -> None:
         self._invitations = invitations
         self.gate, self.text, self.handovers = gate, InferenceService(gate), Handovers(gate, dialer)
         self.flights, self.streams = Flights(), set[_Stream]()
-        self.described: dict[str, _Described] = {}
+        self.digests: dict[str, tuple[str, str]] = {}  # of each model's vocabulary and template
+        self.prefixes: dict[tuple[str, str], Prefixes] = {}  # by name and fingerprint
+        self.updating: set[str] = set()  # models whose new requests wait for weights
+        self.changes = 0
         self._describing = asyncio.Lock()
 
     def routes(self) -> list[BaseRoute]:
@@ -88,15 +85,27 @@ class ReplicaService:
     async def Prefill(self, message: wire.PrefillRequest, context: Any) -> None:
         await self.handovers.serve(message, context)
 
+    async def announce(self) -> None:
+        """Tells of a change, and waits until no gateway can answer from its cache for what was before."""
+        self.changes = change = self.changes + 1
+        versions = {_version(info) for info in self.gate.catalog.infos().values()}
+        self.prefixes = {version: each for version, each in self.prefixes.items() if version in versions}
+        for stream in self.streams:
+            stream.untold = {version: marks for version, marks in stream.untold.items() if version in versions}
+            stream.tell_status()
+        end = time.monotonic() + HEARING_SECONDS
+        while any(stream.heard_of < change for stream in self.streams) and time.monotonic() < end:
+            await asyncio.sleep(0.002)
+
     async def describe(self) -> None:
         async with self._describing:
             for name, info in self.gate.catalog.infos().items():
-                if name not in self.described:
+                if name not in self.digests and not info.parent:
                     backend = self.gate.catalog.backend(name, None)
                     pieces = await backend.detokenize(range(min(info.vocab_size, MAX_REPLY_ENTRIES)))
                     vocabulary = _digest(pieces, await backend.tokenize(PROBE, add_special_tokens=False))
                     template = _digest(await backend.tokenizer_info(), await backend.tokenize(PROBE))
-                    self.described[name] = _Described(vocabulary, template, Prefixes(0))
+                    self.digests[name] = vocabulary, template
 
 
 class _Stream:
@@ -105,8 +114,8 @@ class _Stream:
         self._outbox, self._heard = Outbox(wire.Reports), time.monotonic()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._active: Counter[str] = Counter()  # by model
-        self.untold: dict[str, list[int]] = {}  # marks, by model
-        self._told = ""
+        self.untold: dict[tuple[str, str], list[int]] = {}  # marks, as the service's prefixes are kept
+        self._told, self.heard_of = "", 0
 
     async def serve(self) -> None:
         """Until the gateway leaves, or the server is on its way out and has answered every order."""
@@ -115,10 +124,10 @@ class _Stream:
         try:
             while time.monotonic() < self._heard + SILENCE_SECONDS:
                 calls.current().caller.check()
-                if self._gate.serving and not describing:
+                if self._gate.up and not describing:
                     describing = asyncio.create_task(self._introduce())
                 if self._state() != self._told:
-                    self._tell_status()
+                    self.tell_status()
                 if self._told in ("draining", "failed") and not self._tasks and self._outbox.empty.is_set():
                     return
                 if describing and describing.done():
@@ -133,26 +142,28 @@ class _Stream:
 
     async def _introduce(self) -> None:
         await self._service.describe()
-        self.untold = {name: list(each.prefixes) for name, each in self._service.described.items()}
+        self.untold = {version: list(each) for version, each in self._service.prefixes.items()}
         self._service.streams.add(self)
-        self._tell_status()
+        self.tell_status()
 
     def _state(self) -> str:
-        return "loading" if self._gate.serving and self not in self._service.streams else self._gate.state
+        return "loading" if self._gate.up and self not in self._service.streams else self._gate.state
 
-    def _tell_status(self) -> None:
+    def tell_status(self) -> None:
         told = self._outbox.next().status
         told.Clear()
         told.state = self._told = self._state()
         if self not in self._service.streams:
             return
         engines = {info.model: engine for engine, info in self._gate.catalog.engines()}
+        told.changes = self._service.changes
         for name, info in self._gate.catalog.infos().items():
-            described, engine = self._service.described[name], engines.get(name)
-            model = told.models.add(info=models.info_to_proto(info).SerializeToString(), loaded=engine is not None)
-            model.vocabulary, model.template = described.vocabulary, described.template
-            model.marks.extend(self.untold.pop(name, ()))
-            if engine:
+            among = told.adapters if info.parent else told.models
+            model = among.add(info=_serialized(info), marks=self.untold.pop(_version(info), ()))
+            if not info.parent:
+                model.vocabulary, model.template = self._service.digests[name]
+            if engine := engines.get(name):
+                model.loaded, model.updating = True, name in self._service.updating
                 stats, model.role = engine.stats(), getattr(engine, "role", "")
                 model.others = max(stats.running + stats.waiting - self._active[name], 0)
                 model.progress = stats.steps + stats.generation_tokens
@@ -160,13 +171,14 @@ class _Stream:
     async def _read(self) -> None:
         while (data := await self._context.read()) is not grpc.aio.EOF:
             message, self._heard = decode(wire.Orders, data), time.monotonic()
+            self.heard_of = max(self.heard_of, message.heard)
             for order in message.orders:
                 if order.method and order.id not in self._tasks:
                     self._tasks[order.id] = asyncio.create_task(self._obey(order))
                 elif not order.method and (task := self._tasks.pop(order.id, None)):
                     task.cancel()
             if message.ping:
-                self._tell_status()
+                self.tell_status()
 
     async def _obey(self, order: wire.Order) -> None:
         admitted = self._gate.serving
@@ -184,7 +196,7 @@ class _Stream:
             self._report(order.id, reply.SerializeToString(), True)
         except Exception as failure:
             error = rpcs.for_caller(failure, "Relay")
-            orderly = isinstance(error, Unavailable) and (self._gate.state == "draining" or not admitted)
+            orderly = isinstance(error, Unavailable) and (self._gate.state in ("draining", "asleep") or not admitted)
             told = wire.Failure(reason="DRAINING" if orderly else status.of(error)[1])
             told.message, told.retry_after = (
                 str(error).encode(errors="replace").decode(),
@@ -196,7 +208,7 @@ class _Stream:
 
     async def _generate(self, order: wire.Order) -> None:
         message = parse(pb.GenerateRequest, order.request)
-        backend, info = await self._gate.find(message.model, "generate")
+        backend, info = await self._gate.find(message.model, "generate", order.tenant)
         owner: dict[str, Any] = {"tenant": order.tenant, "weight": order.weight or 1.0}
         request = await rpcs.convert(
             len(order.request), lambda: Request(message.token_ids.ids[:], **messages.request_fields(message), **owner)
@@ -211,12 +223,12 @@ class _Stream:
 
         start = run if order.prefill_address else backend.generate
         if order.share:
-            key = (info.model, request.tenant, order.share)
+            key = (_version(info), request.tenant, order.share)
             source = self._service.flights.join(key, lambda: start(request.amended(timeout=None)), request.timeout)
         else:
             source = start(request)
         unfinished = request.sampling.n
-        self._active[info.model] += 1
+        self._active[info.base] += 1
         try:
             async with contextlib.aclosing(source) as events:
                 async for event in events:
@@ -227,7 +239,7 @@ class _Stream:
                     unfinished -= event.finish_reason is not None
                     self._report(order.id, reply.SerializeToString(), not unfinished)
         finally:
-            self._active[info.model] -= 1
+            self._active[info.base] -= 1
         if unfinished:
             raise JaxserveError("the reply ended before every sample had finished")
 
@@ -250,11 +262,20 @@ class _Stream:
 
     def _remember(self, info: ModelInfo, marks: list[int]) -> None:
         """So that every gateway learns where a prefix is, a new one too."""
-        if marks and info.prefix_caching and (described := self._service.described.get(info.model)):
-            described.prefixes.capacity = info.num_pages * info.page_size
-            described.prefixes.add(marks)
+        if marks and info.prefix_caching:
+            capacity = info.num_pages * info.page_size
+            self._service.prefixes.setdefault(_version(info), Prefixes(capacity)).add(marks)
             for other in self._service.streams - {self}:
-                other.untold.setdefault(info.model, []).extend(marks)
+                other.untold.setdefault(_version(info), []).extend(marks)
+
+
+def _version(info: ModelInfo) -> tuple[str, str]:
+    return info.model, info.fingerprint
+
+
+@functools.lru_cache(maxsize=4096)
+def _serialized(info: ModelInfo) -> bytes:
+    return models.info_to_proto(info).SerializeToString()
 
 
 def _digest(*parts: object) -> str:

@@ -39,7 +39,7 @@ class Attempts:
     ) -> None:
         self._fleet, self._names, self._deadline = fleet, list(names), deadline or math.inf
         self._loop = asyncio.get_running_loop()
-        self._tried: set[Hosted] = set()
+        self._tried: dict[Hosted, float] = {}  # with its replica's `since`, so that one that has woken is tried again
         self._retries = self._failovers = 0
         self.deaths, self._failed_at = deaths or Deaths(), time.monotonic()
         self._error: JaxserveError | None = None
@@ -50,7 +50,9 @@ class Attempts:
     def on_probation(self) -> bool:
         return self._probation is not None
 
-    async def place(self, wish: Wish, rank: Callable[[Hosted], int | None]) -> Hosted:
+    async def place(
+        self, wish: Wish, rank: Callable[[Hosted], int | None], before_waiting: Callable[[], None] = lambda: None
+    ) -> Hosted:
         """`rank` is None for a replica that cannot serve it. The lowest wins, of the first model with room."""
         self.release()
         while True:
@@ -62,6 +64,7 @@ class Attempts:
             found, full = self._choose(pools, replace(wish, admitted=True) if self.admitted else wish, rank)
             if found:
                 return found
+            before_waiting()
             if self.admitted:
                 until = self._failed_at + self._fleet.config.failover_wait
             elif full or self._error or not pools or pools[0].waiting >= MAX_WAITING:
@@ -96,15 +99,15 @@ class Attempts:
         self._failed_at = now if isinstance(error, Unavailable) else min(self._failed_at, now)
         self.release()
         if isinstance(error, Unavailable):
-            self._tried.add(hosted)  # which ends with its link
+            self._tried[hosted] = hosted.replica.since
             self.admitted, self._failovers = True, self._failovers + 1
-            self._fleet.counts["failover", name] += 1
+            self._fleet.counts["failover", hosted.info.base] += 1
             if isinstance(error, Lost):
                 deaths = self.deaths
                 deaths.count, deaths.fruitless = deaths.count + 1, deaths.fruitless + 1
                 deaths.first_at = min(deaths.first_at, now)
                 if was_on_probation or deaths.count >= DEATHS_TO_CONVICT:
-                    self._fleet.counts["convicted", name] += 1
+                    self._fleet.counts["convicted", hosted.info.base] += 1
                     deaths.convicted = True
                     raise Convicted
                 self._names = [name] if deaths.count >= DEATHS_TO_SUSPECT else self._names
@@ -113,16 +116,16 @@ class Attempts:
             return
         if isinstance(error, Overloaded):
             if self.admitted:  # it waits for room, and uses no budget
-                hosted.full_until = now + FULL_SECONDS
+                hosted.engine.full_until = now + FULL_SECONDS
                 return
         elif not isinstance(error, NotFound):
             hosted.replica.failed()
-        self._tried.add(hosted)
+        self._tried[hosted] = hosted.replica.since
         self._error, self._retries = error, self._retries + 1
         spent = self._retries > MAX_RETRIES or not self._fleet.spend_retry()
         if spent and not (isinstance(error, Overloaded) and self.rule_out(name)):
             raise error
-        self._fleet.counts["retry", name] += 1
+        self._fleet.counts["retry", hosted.info.base] += 1
 
     def _choose(
         self, pools: list[Pool], wish: Wish, rank: Callable[[Hosted], int | None]
@@ -134,19 +137,22 @@ class Attempts:
             if self.deaths.count >= DEATHS_TO_SUSPECT:
                 started_since = [each for each in usable if each.replica.since > self.deaths.first_at]
                 usable = started_since or usable * (len(usable) > 1 and self.deaths.count == DEATHS_TO_SUSPECT)
-            ranks = {each: value for each in usable if each not in self._tried and (value := rank(each)) is not None}
+            usable = [each for each in usable if self._tried.get(each) != each.replica.since]
+            ranks = {
+                each: value for each in usable if each.info.open_to(wish.tenant) and (value := rank(each)) is not None
+            }
             lowest = min(ranks.values(), default=0)
             best = [each for each, value in ranks.items() if value == lowest]
             now = time.monotonic()
-            if best and (found := pool.choose([each for each in best if each.full_until <= now], wish)):
+            if best and (found := pool.choose([each for each in best if each.engine.full_until <= now], wish)):
                 return found, []
             full += best
         return None, full
 
     def _refusal(self, full: list[Hosted]) -> JaxserveError:
         if full:
-            self._fleet.counts["shed", full[0].info.model] += 1
-            seconds = min(max(min(each.seconds for each in full), 1), 30) * random.uniform(1, 1.5)
+            self._fleet.counts["shed", full[0].info.base] += 1
+            seconds = min(max(min(each.engine.seconds for each in full), 1), 30) * random.uniform(1, 1.5)
             return Overloaded(f"every replica's queue is full; retry in {seconds:.1f} s", seconds)
         return self._error or Unavailable(
             f"no replica of {' or '.join(map(repr, self._names))} can take this request now; retry"

@@ -47,10 +47,23 @@ class Fleet:
         return self._infos
 
     def engines(self) -> Sequence[tuple[Any, ModelInfo]]:
-        return [(pool, pool.main.info) for pool in list(self.pools.values())]
+        return [(pool, pool.main.info) for pool in list(self.pools.values()) if not pool.main.info.parent]
 
     def route(self, name: str) -> Route:
         return self.policies.current.routes.get(name, NO_ROUTE)
+
+    def route_for(self, name: str, tenant: str) -> Route:
+        """Without the adapters of other tenants."""
+
+        def is_open(model: str) -> bool:
+            return model not in self.pools or self.pools[model].main.info.open_to(tenant)
+
+        route = self.route(name)
+        split = {model: weight for model, weight in route.split.items() if is_open(model)}
+        rules, fallback = [rule for rule in route.rules if is_open(rule.model)], list(filter(is_open, route.fallback))
+        if (split, rules, fallback) == (route.split, route.rules, route.fallback):
+            return route
+        return route.model_copy(update={"split": split, "rules": rules, "fallback": fallback})
 
     def main_pool(self, name: str) -> Pool | None:
         """Whose tokenizer and limits a name has: its heaviest version's, or if none has been seen, a fallback's."""
@@ -116,17 +129,22 @@ class Fleet:
     def _rebuild(self) -> None:
         found: dict[str, list[Hosted]] = {name: [] for name in self.pools}
         for replica in self.replicas.values():
-            for name, hosted in replica.models.items() if replica.serving else ():
+            for name, hosted in replica.models.items() if replica.up else ():
                 found.setdefault(name, []).append(hosted)
         for name, all_hosted in found.items():
             if name not in self.pools:
                 self.pools[name] = Pool(all_hosted[0], self.config, lambda: self._loop.call_soon_threadsafe(self._shut))  # type: ignore[arg-type]
-            self.pools[name].update(all_hosted)
-            if not all_hosted and time.monotonic() > self.pools[name].down_since + FORGET_SECONDS:
+            (pool := self.pools[name]).update(all_hosted)
+            if not all_hosted and (pool.unloaded or time.monotonic() > pool.down_since + FORGET_SECONDS):
                 del self.pools[name]
         pools = {name: self.main_pool(name) for name in (*self.policies.current.routes, *self.pools)}
-        infos = {name: replace(pool.main.info, model=name) for name, pool in pools.items() if pool}
+        infos = {name: _named(pool.main.info, name) for name, pool in pools.items() if pool}
         order = sorted(infos, key=lambda name: name not in self.policies.current.routes and not self.pools[name].hosted)
         self._infos = {name: old if (old := self._infos.get(name)) == infos[name] else infos[name] for name in order}  # type: ignore[misc]
         self._changed.set()
         self._changed.clear()
+
+
+def _named(info: ModelInfo, name: str) -> ModelInfo:
+    """A route to an adapter is no adapter, though only that one's tenant sees it."""
+    return info if name == info.model else replace(info, model=name, parent="", lora_rank=0)

@@ -8,15 +8,16 @@ from typing import Any
 
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.grpc import messages, rpcs
+from jaxserve.fleet import versions
 from jaxserve.fleet.broadcast import deadline_of
 from jaxserve.fleet.relay.link import Inbox
 from jaxserve.fleet.relay.prefixes import marks_of
 from jaxserve.fleet.routing.attempts import Attempts
 from jaxserve.fleet.routing.fleet import Fleet
-from jaxserve.fleet.routing.pool import Wish
+from jaxserve.fleet.routing.pool import Pool, Wish
 from jaxserve.fleet.routing.replica import Hosted
 from jaxserve.fleet.routing.routes import Plan
-from jaxserve.protocol import Event, InvalidRequest, JaxserveError, Origin, Request
+from jaxserve.protocol import Event, InvalidRequest, JaxserveError, ModelInfo, Origin, Request, Unavailable
 from jaxserve.protocol.limits import BACKGROUND
 from jaxserve.protocol.sampling import INT32_MAX
 
@@ -42,6 +43,7 @@ class Generation:
         fleet.earn_retry()
         self._first: Event | None = None
         self._fingerprint, self._vocabulary, self._inexact = "", reading.vocabulary, False
+        self._model, self._versioned = "", False  # of the events so far
         if request.begun_on:
             self._take_over(*request.begun_on)
 
@@ -50,8 +52,8 @@ class Generation:
         scored = self._asked.sampling.logprobs is not None
         try:
             while True:
-                hosted = await attempts.place(self._wish(), self._rank)
-                pool, resumed, fresh = self._fleet.pools[hosted.info.model], self._first, True
+                hosted = await attempts.place(self._wish(), self._rank, self._check_version)
+                pool, resumed, fresh = self._pool(hosted), self._first, True
                 try:
                     inbox, origin, on_first = await self._start(hosted)
                     with inbox:
@@ -74,7 +76,7 @@ class Generation:
                             if event.finish_reason:
                                 unfinished.remove(event.index)
                                 if event.timing:
-                                    hosted.took(event.timing.prefill + event.timing.decode)
+                                    hosted.engine.took(event.timing.prefill + event.timing.decode)
                             yield event
                     return
                 except InvalidRequest:
@@ -87,6 +89,24 @@ class Generation:
             attempts.release()
             self._fleet.bans.note(self._asked, attempts.deaths, finished=not unfinished)
 
+    def _pool(self, hosted: Hosted) -> Pool:
+        """In which its tokens are counted."""
+        return self._fleet.pools[hosted.info.base]
+
+    def _has_version(self, hosted: Hosted) -> bool:
+        """As far as is known before its first event."""
+        return not hosted.info.fingerprint or self._may_go_on(hosted.info.fingerprint, hosted.info)
+
+    def _may_go_on(self, fingerprint: str, info: ModelInfo) -> bool:
+        return not self._fingerprint or versions.may_go_on(self._fingerprint, self._versioned, fingerprint, info)
+
+    def _check_version(self) -> None:
+        """A replica may come back, but hardly weights that every other one has replaced."""
+        pool = self._fleet.pools.get(self._model)
+        if pool and pool.hosted and not any(map(self._has_version, pool.hosted)):
+            lost = Unavailable("this request's replica was lost, and the rest have other weights now; send it again")
+            raise versions.weights_changed() if self._asked.begun_on else lost
+
     def _is_own(self, hosted: Hosted) -> bool:
         return hosted.info.model in self._plan.versions
 
@@ -98,12 +118,13 @@ class Generation:
         """Once it has begun, a replica that gives the same tokens comes before one that merely understands them."""
         if self._fingerprint or any(self._outputs):
             room = len(self._prompt) + max(map(len, self._outputs)) <= hosted.info.max_model_len
-            fits = hosted.vocabulary == self._vocabulary and room
+            fits = hosted.vocabulary == self._vocabulary and room and self._has_version(hosted)
             return int(self._fingerprint not in ("", hosted.info.fingerprint)) if fits else None
         return 0 if hosted.vocabulary == self._reading.vocabulary or self._reading.again else None
 
     async def _start(self, hosted: Hosted) -> tuple[Inbox, Origin, Callable[[Event], bool]]:
         asked, reading, pool = self._asked, self._reading, self._fleet.pools[hosted.info.model]
+        info, counted = hosted.info, self._pool(hosted)
         begun = bool(self._fingerprint) or any(self._outputs)
         if not begun:
             other = (hosted.vocabulary, hosted.template) != (reading.vocabulary, reading.template)
@@ -124,9 +145,9 @@ class Generation:
         if prefiller := handing and pool.prefiller(hosted, self._wish()):
             fields |= {"prefill_address": prefiller.replica.address, "prefill_name": prefiller.replica.place.name}
             prefiller.prefixes.add(self._marks)
-            prefiller.others += 1  # until it next reports
+            prefiller.engine.others += 1  # until it next reports
         inbox = hosted.link.order("Generate", message, self._deadline, **fields)
-        inbox.on_end = hosted.take(asked.tenant, len(self._unfinished) * (asked.priority != BACKGROUND))
+        inbox.on_end = hosted.engine.take(asked.tenant, len(self._unfinished) * (asked.priority != BACKGROUND))
         hosted.prefixes.add(self._marks)
         moved = bool(self._fingerprint) and (
             hosted.info.fingerprint != self._fingerprint or hosted.info.determinism == "fast"
@@ -135,11 +156,15 @@ class Generation:
         origin = Origin(hosted.info.model, changed, self._inexact or moved)
 
         def on_first(event: Event) -> bool:
+            if not self._may_go_on(event.fingerprint, info):
+                raise Unavailable("the replica's weights changed while it had the request")
+            self._model = info.model
+            self._versioned |= versions.is_versioned(event.fingerprint, info)
             if self._first is None:
                 self._first, self._seed = event, event.seed  # a generation that it shares has a seed of its own
-                pool.prompt_tokens += len(self._prompt)
-                self._fleet.counts["fallback", hosted.info.model] += hosted.info.model in self._plan.fallbacks
-            self._fleet.counts["inexact_failover", hosted.info.model] += moved
+                counted.prompt_tokens += len(self._prompt)
+                self._fleet.counts["fallback", info.base] += info.model in self._plan.fallbacks
+            self._fleet.counts["inexact_failover", info.base] += moved
             self._fingerprint, self._vocabulary, self._inexact = (
                 event.fingerprint,
                 hosted.vocabulary,
@@ -151,12 +176,13 @@ class Generation:
 
         return inbox, origin, on_first
 
-    def _take_over(self, model: str, fingerprint: str) -> None:
+    def _take_over(self, model: str, fingerprint: str, versioned: bool) -> None:
         """From another gateway, which may have chosen any model of the route. Its ids mean what they did there."""
         pool = self._fleet.pools.get(model)
         alike = (each for each in (pool.hosted if pool else ()) if each.info.fingerprint == fingerprint)
         self._vocabulary = next(alike, pool.main).vocabulary if pool else "unknown"
-        self._fingerprint, self._attempts.admitted = fingerprint, True
+        self._model, self._fingerprint, self._versioned = model, fingerprint, versioned
+        self._attempts.admitted = True
         self._attempts.keep_to(model)
 
 

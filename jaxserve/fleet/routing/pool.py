@@ -40,14 +40,24 @@ class Pool:
         self.waiting = self.prompt_tokens = self.generation_tokens = 0
         self.probation = asyncio.Lock()
 
-    def update(self, hosted: list[Hosted]) -> None:
+    def update(self, known: list[Hosted]) -> None:
+        """`known` includes those that sleep, whose weights can change meanwhile."""
+        hosted = [each for each in known if each.replica.serving]
         if self.hosted and not hosted:
             self.down_since = time.monotonic()
-        self.hosted, counts = hosted, Counter(each.info.fingerprint for each in hosted)
+        self.hosted, counts = hosted, Counter(each.info.fingerprint for each in hosted or known)
         was = self.main.info.fingerprint
         self.main = max(
-            hosted, key=lambda h: (h.loaded, counts[h.info.fingerprint], h.info.fingerprint == was), default=self.main
+            hosted or known,
+            key=lambda h: (h.loaded, counts[h.info.fingerprint], h.info.fingerprint == was),
+            default=self.main,
         )
+
+    @property
+    def unloaded(self) -> bool:
+        """It is an adapter, and the last replica that had it is up without it."""
+        info, replica = self.main.info, self.main.replica
+        return bool(info.parent) and replica.up and info.model not in replica.models
 
     def usable(self) -> list[Hosted]:
         """Ejected replicas are used only if there are no others, and so are those that are meant for prefill."""
@@ -59,6 +69,7 @@ class Pool:
         """In the nearest region that has a free slot, or else the nearest with room in a queue."""
         if not wish.admitted:
             candidates = [each for each in candidates if each.has_room(wish.tenant, self._config)]
+        candidates = [each for each in candidates if not each.engine.updating] or candidates
         if not any(each.loaded for each in candidates):
             return min(candidates, key=self._cost_of_loading, default=None)
         candidates = [each for each in candidates if each.loaded]
@@ -88,13 +99,15 @@ class Pool:
             return None
         alike = ("prefill", decoder.info.fingerprint, decoder.replica.place.region)
         found = [h for h in self.hosted if (h.role, h.info.fingerprint, h.replica.place.region) == alike]
-        return self.choose([each for each in found if each.load < each.info.max_num_seqs], wish)
+        return self.choose(
+            [each for each in found if each.load < each.info.max_num_seqs and not each.engine.updating], wish
+        )
 
     def stats(self) -> Stats:
         """Of this gateway's requests. Those past a replica's slots count as waiting."""
-        queued = sum(min(max(each.load - each.info.max_num_seqs, 0), each.own) for each in self.hosted)
+        queued = sum(min(max(each.load - each.info.max_num_seqs, 0), each.engine.own) for each in self.hosted)
         return Stats(
-            running=sum(each.own for each in self.hosted) - queued,
+            running=sum(each.engine.own for each in self.hosted) - queued,
             waiting=self.waiting + queued,
             prompt_tokens=self.prompt_tokens,
             generation_tokens=self.generation_tokens,
@@ -105,7 +118,7 @@ class Pool:
 
     def _cost_of_loading(self, hosted: Hosted) -> tuple[object, ...]:
         """Where it is being loaded already, or else where it displaces the least."""
-        others = hosted.replica.models.values()
+        others = [each for each in hosted.replica.models.values() if not each.info.parent]
         return self._distance(hosted)[0], not hosted.load, sum(o.loaded for o in others), sum(o.load for o in others)
 
     def _distance(self, hosted: Hosted) -> tuple[bool, float]:

@@ -25,37 +25,15 @@ KEPT = 0.9  # of the mean time that a request takes, at each new one
 logger = logging.getLogger("jaxserve")
 
 
-class Hosted:
-    """One model on one replica, for as long as one link lasts."""
+class Engine:
+    """How busy one of a replica's engines is. A model and its adapters share it."""
 
-    def __init__(self, replica: "Replica", told: wire.HostedModel) -> None:
-        self.replica, self.link, self.described = replica, replica.link, (told.info, told.loaded)
-        self.prefixes, self.tenants = Prefixes(0), Counter[str]()
+    def __init__(self, replica: "Replica") -> None:
+        self.replica, self.tenants = replica, Counter[str]()
         self.own = self.others = 0  # sequences from this gateway, and requests from elsewhere
         self.seconds = 0.0  # for which a request holds a slot
         self.full_until, self.progress, self.progressed = 0.0, 0, time.monotonic()
-        self.describe(told)
-
-    def describe(self, told: wire.HostedModel) -> None:
-        self.info: ModelInfo = models.info_from_proto(pb.InfoResponse.FromString(told.info))
-        self.vocabulary, self.template, self.loaded, self.role = told.vocabulary, told.template, told.loaded, told.role
-        self.described = told.info, told.loaded
-        self.prefixes.capacity = self.info.num_pages * self.info.page_size * self.info.prefix_caching * self.loaded
-
-    @property
-    def load(self) -> int:
-        return self.own + self.others
-
-    def has_room(self, tenant: str, config: GatewayConfig) -> bool:
-        """In the queue, a tenant holds no more than it leaves free. One with nothing here gets in past the limit."""
-        if self.link.unread[tenant] > MAX_UNREAD_BYTES or self.full_until > time.monotonic():
-            return False
-        if (queued := self.load - (slots := self.info.max_num_seqs)) < 0:
-            return True
-        limit = min(config.max_queue, slots * config.max_queue_seconds / self.seconds if self.seconds else math.inf)
-        if tenant and not self.tenants[tenant]:
-            return queued < 2 * limit + 1
-        return queued * (1 + bool(tenant) * self.tenants[tenant] / self.load) < limit
+        self.updating = False  # new requests wait there for weights
 
     def take(self, tenant: str, sequences: int) -> Callable[[bool], None]:
         """Returns what gives them back."""
@@ -75,6 +53,42 @@ class Hosted:
         self.seconds = KEPT * self.seconds + (1 - KEPT) * seconds
 
 
+class Hosted:
+    """One model or adapter on one replica, for as long as one link lasts."""
+
+    def __init__(self, replica: "Replica", engine: Engine) -> None:
+        self.replica, self.link, self.engine = replica, replica.link, engine
+        self.prefixes, self._described, self._fingerprint = Prefixes(0), (b"", False), ""
+
+    def describe(self, info: bytes, base: wire.HostedModel) -> bool:
+        """Whether anything is new. `base` is an adapter's parent, and else the model itself."""
+        if self._described == (info, base.loaded):
+            return False
+        self.info: ModelInfo = models.info_from_proto(pb.InfoResponse.FromString(info))
+        self.vocabulary, self.template, self.loaded, self.role = base.vocabulary, base.template, base.loaded, base.role
+        if self._fingerprint not in ("", self.info.fingerprint):
+            self.prefixes = Prefixes(0)
+        self._described, self._fingerprint = (info, base.loaded), self.info.fingerprint
+        self.prefixes.capacity = self.info.num_pages * self.info.page_size * self.info.prefix_caching * self.loaded
+        return True
+
+    @property
+    def load(self) -> int:
+        return self.engine.own + self.engine.others
+
+    def has_room(self, tenant: str, config: GatewayConfig) -> bool:
+        """In the queue, a tenant holds no more than it leaves free. One with nothing here gets in past the limit."""
+        engine = self.engine
+        if self.link.unread[tenant] > MAX_UNREAD_BYTES or engine.full_until > time.monotonic():
+            return False
+        if (queued := self.load - (slots := self.info.max_num_seqs)) < 0:
+            return True
+        limit = min(config.max_queue, slots * config.max_queue_seconds / engine.seconds if engine.seconds else math.inf)
+        if tenant and not engine.tenants[tenant]:
+            return queued < 2 * limit + 1
+        return queued * (1 + bool(tenant) * engine.tenants[tenant] / self.load) < limit
+
+
 class Replica:
     """`on_change` is called when its state or its models have changed."""
 
@@ -90,6 +104,10 @@ class Replica:
     @property
     def serving(self) -> bool:
         return self.state == "serving" and self.listed
+
+    @property
+    def up(self) -> bool:
+        return self.state in ("serving", "asleep") and self.listed
 
     def succeeded(self) -> None:
         self._errors, self._ejection = 0, FIRST_EJECTION
@@ -132,21 +150,19 @@ class Replica:
         link.fail(lambda: (Unavailable if orderly else Lost)("the replica was lost"))
 
     def _on_status(self, status: wire.ReplicaStatus) -> None:
-        now, changed = time.monotonic(), status.state != self.state
-        for told in status.models:
-            name = pb.InfoResponse.FromString(told.info).model
-            if (hosted := self.models.get(name)) is None:
-                hosted, changed = self.models.setdefault(name, Hosted(self, told)), True
-            elif hosted.described != (told.info, told.loaded):
-                hosted.describe(told)
-                changed = True
-            hosted.others = told.others
+        now, earlier, changed = time.monotonic(), self.models, status.state != self.state
+        self.models, all_told = {}, dict[str, wire.HostedModel]()
+        for told in (*status.models, *status.adapters):
+            info = pb.InfoResponse.FromString(told.info)
+            hosted, parent = earlier.get(info.model), self.models.get(info.parent)
+            if not hosted or hosted.info.parent != info.parent:
+                hosted = Hosted(self, parent.engine if parent else Engine(self))
+            self.models[info.model], all_told[info.model] = hosted, told
+            changed |= hosted.describe(told.info, all_told[info.parent or info.model])
             hosted.prefixes.add(told.marks[:])
-            if told.progress != hosted.progress or not hosted.own or not told.loaded:
-                hosted.progress, hosted.progressed = told.progress, now
-            elif now - hosted.progressed > self._config.stall_timeout:
-                self.ejected_until = now + max(self._config.stall_timeout, FIRST_EJECTION)
-                self.link.cut(f"it has had requests for {self._config.stall_timeout:g} s, and has made no step")
+            if not parent:
+                self._watch(hosted.engine, told, now)
+        changed |= self.models.keys() != earlier.keys()
         if status.state != self.state:
             logger.info("replica %s is %s", self.address, status.state)
             self.state, self.cause, self.since = status.state, "", now
@@ -154,3 +170,11 @@ class Replica:
             self.link.cut("it is no longer listed")
         if changed:
             self._on_change()
+
+    def _watch(self, engine: Engine, told: wire.HostedModel, now: float) -> None:
+        engine.others, engine.updating = told.others, told.updating
+        if told.progress != engine.progress or not engine.own or not told.loaded or told.updating:
+            engine.progress, engine.progressed = told.progress, now
+        elif now - engine.progressed > self._config.stall_timeout:
+            self.ejected_until = now + max(self._config.stall_timeout, FIRST_EJECTION)
+            self.link.cut(f"it has had requests for {self._config.stall_timeout:g} s, and has made no step")

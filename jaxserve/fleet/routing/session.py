@@ -12,6 +12,7 @@ from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.grpc.wire import optional
 from jaxserve.api.http.completions import MAX_PROMPTS
 from jaxserve.fleet.broadcast import deadline_of
+from jaxserve.fleet.policy import Route
 from jaxserve.fleet.routing import routes
 from jaxserve.fleet.routing.attempts import Attempts
 from jaxserve.fleet.routing.fleet import Fleet
@@ -41,6 +42,7 @@ class Session:
         self._fleet, self._replies, self._name, self._task = fleet, replies, name, task
         self._info, pool = fleet.infos()[name], fleet.main_pool(name)
         assert pool
+        self._tenant = calls.tenant()
         self._own = Reading(pool.main.vocabulary, pool.main.template)  # what a caller's ids are taken to mean
         self._read: OrderedDict[tuple[int, ...], tuple[pb.TokenizeRequest, Hosted]] = OrderedDict()
         self._foreign = False  # a prompt was read with another vocabulary
@@ -75,8 +77,8 @@ class Session:
 
     def generate(self, request: Request) -> AsyncGenerator[Event, None]:
         """A replica is always asked for a stream, so that its death costs no finished token."""
-        features, route = self._fleet.policies.tier(calls.current().caller).features, self._fleet.route(self._name)
-        plan = routes.plan(self._name, route, request, features)
+        features = self._fleet.policies.tier(calls.current().caller).features
+        plan = routes.plan(self._name, self._route(), request, features)
         reading, text = self._reading(request)
 
         def run(request: Request, share: bytes) -> AsyncGenerator[Event, None]:
@@ -94,11 +96,8 @@ class Session:
 
     async def encode(self, request: EncodeRequest) -> Encoded:
         """It has no fallback, since one model's embeddings mean nothing beside another's."""
-        message, route = (
-            await rpcs.convert(64 * len(request.inputs), lambda: models.encode_to_proto(request)),
-            self._fleet.route(self._name),
-        )
-        names = routes.drawn(self._name, route, ascii(request.inputs[0]).encode())
+        message = await rpcs.convert(64 * len(request.inputs), lambda: models.encode_to_proto(request))
+        names = routes.drawn(self._name, self._route(), ascii(request.inputs[0]).encode())
         attempts = Attempts(self._fleet, names, deadline := deadline_of(request.timeout))
         self._fleet.earn_retry()
         by_ids = any(type(each) is tuple for each in request.inputs)
@@ -110,7 +109,7 @@ class Session:
                     with hosted.link.order(
                         "Encode", message, deadline, tenant=request.tenant, weight=request.weight
                     ) as inbox:
-                        inbox.on_end = hosted.take(request.tenant, int(request.priority != limits.BACKGROUND))
+                        inbox.on_end = hosted.engine.take(request.tenant, int(request.priority != limits.BACKGROUND))
                         data = await inbox.get()
                     break
                 except JaxserveError as error:
@@ -125,13 +124,13 @@ class Session:
 
     async def _ask(self, method: str, message: Any, *, any_vocabulary: bool = False) -> tuple[bytes, Hosted]:
         """A call for the tokenizer, which any replica can answer however busy it is."""
-        route, main = self._fleet.route(self._name), self._fleet.main_pool(self._name)
+        route, main = self._route(), self._fleet.main_pool(self._name)
         names = [*([main.main.info.model] if main else []), *(route.split or [self._name]), *route.fallback]
         attempts = Attempts(self._fleet, list(dict.fromkeys(names)), None)
         try:
             while True:
                 hosted = await attempts.place(
-                    Wish(takes_slot=False, admitted=True), partial(self._rank, any_vocabulary)
+                    Wish(self._tenant, takes_slot=False, admitted=True), partial(self._rank, any_vocabulary)
                 )
                 try:
                     return await _call(hosted, method, message), hosted
@@ -139,6 +138,9 @@ class Session:
                     attempts.failed(hosted, error)
         finally:
             attempts.release()
+
+    def _route(self) -> Route:
+        return self._fleet.route_for(self._name, self._tenant)
 
     def _rank(self, any_vocabulary: bool, hosted: Hosted) -> int | None:
         if hosted.vocabulary != self._own.vocabulary:
@@ -164,6 +166,6 @@ class Session:
 
 
 async def _call(hosted: Hosted, method: str, message: Any) -> bytes:
-    message.model = hosted.info.model
+    message.model = hosted.info.base  # an adapter has its parent's tokenizer
     with hosted.link.order(method, message) as inbox:
         return await inbox.get()

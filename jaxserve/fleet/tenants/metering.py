@@ -76,7 +76,7 @@ class _Metered(Wrapper):
             asked = list(request.prompt_token_ids)
             text = next((ascii(source) for ids, source in self._read if ids == asked), None)
             events = self._meter.journal.follow(
-                request, text, usage, lambda own, again: self._limited(own, tier, guessed, None, again)
+                request, self._info, text, usage, lambda own, again: self._limited(own, tier, guessed, None, again)
             )
         else:
             raise PermissionDenied("idempotency keys are turned off for you; send the request without one")
@@ -108,7 +108,8 @@ class _Metered(Wrapper):
         tier = self._meter.policies.tier(caller)
         if not caller.tenant:
             return request, tier
-        if tier.models is not None and self._info.model not in tier.models:
+        own_adapter = self._info.parent and self._info.tenant == caller.tenant
+        if tier.models is not None and self._info.model not in tier.models and not own_adapter:
             raise PermissionDenied(f"your tier has the models {', '.join(tier.models)}, and not {self._info.model!r}")
         priority = (
             min(tier.priority + max(request.priority, 0), BACKGROUND) if request.priority < BACKGROUND else BACKGROUND
