@@ -3,11 +3,11 @@
 import argparse
 import contextlib
 import json
-import statistics
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.parts import spread
 from jaxserve import LLM, SamplingParams
 
 CODE = '''def moving_average(values, window):
@@ -78,16 +78,12 @@ def compare(plain: LLM, others: dict[str, Any], workload: Workload, rounds: int)
             if same != tokens:
                 raise SystemExit(f"drafting with {name} changed the tokens")
             ratios[name].append(other / rate)
-    result: dict[str, Any] = {"tokens_per_second": _spread(rates)}
+    result: dict[str, Any] = {"tokens_per_second": spread(rates)}
     for name, llm in others.items():
         stats = llm.backend.stats()
         counts = {key: getattr(stats, key) - getattr(before[name], key) for key in ("draft_tokens", "accepted_tokens")}
-        result[name] = {"ratio": _spread(ratios[name]), **counts}
+        result[name] = {"ratio": spread(ratios[name]), **counts}
     return result
-
-
-def _spread(values: list[float]) -> dict[str, Any]:
-    return {"median": round(statistics.median(values), 3), "rounds": [round(value, 3) for value in values]}
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from jaxserve.cli.settings import (
 from jaxserve.engine.config import EngineConfig
 from jaxserve.evaluation.settings import EvalSettings
 from jaxserve.fleet.settings import FleetConfig, GatewayConfig
+from jaxserve.tune.settings import TuneSettings
 
 REGENERATE = "python -m jaxserve.cli.reference > docs/reference.md"
 
@@ -47,6 +48,8 @@ engine and process, or connection |
 workload |
 | `jaxserve eval MODEL SUITE [--baseline FILE] [--output FILE] [--prometheus FILE] [--pushgateway URL] [--json]` | \
 [Scores a model](eval.md), and fails on a regression. | evaluation; engine and process, or connection |
+| `jaxserve tune MODEL DATA OUTPUT` | [Trains](tune.md) a model, an adapter or a draft head, or resumes. | training, \
+process |
 | `jaxserve selftest [--kernels NAME] [--dtype TYPE] [--json]` | Compares every kernel with the reference on this \
 device, and times it. Fails if one does. | |
 | `jaxserve plan MODEL [--hardware KIND:COUNT] [--output FILE] [--json]` | Ranks the ways to shard a model, from its \
@@ -74,6 +77,7 @@ SECTIONS = {
     "Adapter": (AdapterFlags, "It is also a keyword of `run_batch`, `RayStage` and `evaluate`.\n\n"),
     "Workload": (WorkloadFlags, ""),
     "Evaluation": (EvalSettings, "Each is also a keyword of `evaluate`.\n\n"),
+    "Training": (TuneSettings, "Each is also a keyword of `train`.\n\n"),
     "Rows": (RowSettings, "These and the next four groups are also keywords of `run_batch`.\n\n"),
     "Input": (InputSettings, ""),
     "Run": (RunSettings, ""),

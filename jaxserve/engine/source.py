@@ -54,8 +54,11 @@ class Unloaded:
     quantization: Quantization | None = None  # of the matrices that `convert` stored
 
 
-def find(model: str, revision: str | None) -> Unloaded:
-    """A hub id, a Hugging Face folder or one of our checkpoints. Only its small files are downloaded yet."""
+def find(model: str, revision: str | None, edit: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> Unloaded:
+    """A hub id, a Hugging Face folder or one of our checkpoints. Only its small files are downloaded yet.
+
+    `edit` changes what its config.json is taken to say.
+    """
     folder = hub.fetch(model, revision, [CONFIG, GENERATION_CONFIG, MANIFEST, *TOKENIZER_FILES])
     ours = OrbaxCheckpoint(folder) if os.path.lexists(folder / MANIFEST) else None
     if not ours and not (folder / CONFIG).exists():
@@ -73,7 +76,7 @@ def find(model: str, revision: str | None) -> Unloaded:
         loading.check_checkpoint(recipes, checkpoint)
         return checkpoint
 
-    settings = read_json(folder / CONFIG)
+    settings = edit(read_json(folder / CONFIG))
     generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else {}
     needs_tokenizer = not ours  # ours lists its files, and has them
     return Unloaded(settings, generation, folder, needs_tokenizer, open_checkpoint, ours.quantization if ours else None)

@@ -41,17 +41,21 @@ def as_classifier(settings: Mapping[str, Any], endings: Container[int]) -> dict[
     return {**settings, **changes} | ({"pad_token_id": None} if settings.get("pad_token_id") in endings else {})
 
 
+def _as_causal(settings: dict[str, Any]) -> dict[str, Any]:
+    """Tied, since it has no head to load."""
+    names = [str(each).replace(CLASSIFIER, CAUSAL) for each in settings.get("architectures") or ()]
+    return settings | {"architectures": names, "tie_word_embeddings": True}
+
+
 class RewardModel:
     """It has a tokenizer and a template of its own, and lies on the policy's mesh."""
 
     def __init__(self, name: str, policy: Start, batch_size: int) -> None:
-        files = find(name, None)
-        names = [str(each).replace(CLASSIFIER, CAUSAL) for each in files.settings.get("architectures") or ()]
-        causal = files.settings | {"architectures": names, "tie_word_embeddings": True}
+        files = find(name, None, _as_causal)
         # Its tokenizer may need more tokens than the policy's for the same text.
-        length = min(policy.length + policy.length // 4 + 16, families.configure(causal).max_positions)
+        length = min(policy.length + policy.length // 4 + 16, families.configure(files.settings).max_positions)
         settings = replace(policy.settings, max_length=length, chat_template=None, from_scratch=False)
-        self.start, self.batch_size = Start(name, replace(files, settings=causal), settings, policy.layout), batch_size
+        self.start, self.batch_size = Start(name, files, settings, policy.layout), batch_size
         if HEAD not in self.start.checkpoint.entries:
             raise ConfigError(f"{name} has no {HEAD}, so it is not a reward model; train one with method reward")
         self.start.checkpoint.check(HEAD, (1, self.start.config.hidden_size), FLOAT_TYPES)

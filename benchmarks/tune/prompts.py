@@ -1,4 +1,4 @@
-"""Model-written prompts for `benchmarks.eagle`. The held-out ones come from none of the others' forms or topics."""
+"""Model-written prompts for training a head. The held-out ones come from none of the others' forms or topics."""
 
 import random
 

@@ -1,0 +1,1 @@
+"""Training on a real model: what it learns, and how fast."""
