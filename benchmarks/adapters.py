@@ -26,7 +26,7 @@ def random_adapters(model: str, count: int) -> list[Adapter]:
     """Of every projection."""
     method: Any = open_method(model, TuneSettings(lora_rank=RANK))
     like, draw = method.lora.initial(0, method.start.layout), np.random.default_rng(0)
-    drawn = ({n: draw.standard_normal(w.shape, np.float32) / 60 for n, w in like.items()} for _ in range(count))
+    drawn = ({n: draw.standard_normal(w.shape, np.float32) / 20 for n, w in like.items()} for _ in range(count))
     return [method.lora.adapter(weights) for weights in drawn]
 
 
@@ -50,8 +50,10 @@ def _compare(plain: LLM, llm: LLM, inputs: tuple[int, int], outputs: tuple[int, 
     base, together = plain.generate(prompts, sampling), llm.generate(prompts, sampling, lora_request=names)
     for at in range(ADAPTERS):
         [alone] = llm.generate(prompts[at], sampling[at], lora_request=names[at])
-        if alone.outputs != together[at].outputs or alone.outputs == base[at].outputs:
-            raise SystemExit(f"adapter {at} gives other tokens alone, or those of the base model")
+        if alone.outputs != together[at].outputs:
+            raise SystemExit(f"adapter {at} gives other tokens alone")
+        if alone.outputs == base[at].outputs:
+            raise SystemExit(f"adapter {at} changes no token, so it shows nothing")
     calls = (
         lambda: plain.generate(prompts, sampling),
         lambda: llm.generate(prompts, sampling),

@@ -1,6 +1,5 @@
 """Trains an EAGLE-3 head, and drafts with it for prompts of other forms and topics."""
 
-import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -10,9 +9,9 @@ from benchmarks.tune import prompts
 from jaxserve import LLM, train
 from jaxserve.engine.speculation import speculator
 
-PROMPTS, DRAFT, ROUNDS = 1000, 4, 3
-SETTINGS = {"max_length": 256, "batch_size": 2, "max_tokens": 128, "temperature": 0.7, "epochs": 5, "remat": False}
-SETTINGS |= {"draft_vocab_size": 8192, "held_out_share": 0.02, "save_every": 200}
+PROMPTS, DRAFT, ROUNDS = 2000, 4, 3
+SETTINGS = {"max_length": 352, "weight_decay": 0.1, "max_tokens": 128, "temperature": 0.7, "epochs": 4, "remat": False}
+SETTINGS |= {"draft_vocab_size": 8192, "held_out_share": 0.02, "save_every": 500}
 
 
 def _longest(odds: Any, *_: Any) -> dict[Any, int]:
@@ -22,11 +21,8 @@ def _longest(odds: Any, *_: Any) -> dict[Any, int]:
 
 def measure(model: str, folder: Path) -> object:
     rows = [{"messages": [{"role": "user", "content": text}]} for text in prompts.training(PROMPTS)]
-    began = time.perf_counter()
     result = train(model, rows, folder, method="eagle", states=folder.with_name("states"), **SETTINGS)
-    steps = [row for row in result.history if "seconds" in row]
-    figures: dict[str, Any] = {"seconds": round(time.perf_counter() - began), "held_out": result.after}
-    figures["seconds_in_steps"] = round(sum(row["seconds"] for row in steps))
+    figures: dict[str, Any] = {"held_out": result.after}
     options: dict[str, Any] = {"enable_prefix_caching": False, "num_speculative_tokens": DRAFT, "max_model_len": 512}
     with LLM(model, speculate=result.path, **options) as llm:
         for name, temperature in (("greedy", 0), ("at 0.7", 0.7)):
@@ -39,5 +35,5 @@ def measure(model: str, folder: Path) -> object:
             figures[name]["tokens_per_verification"] = round(1 + accepted / drafts, 3)
     with LLM(model, **options) as plain, LLM(model, speculate=result.path, **options) as llm:
         for name, temperature in (("greedy", 0), ("at 0.7", 0.7)):
-            figures[name] |= compare(plain, {"head": llm}, Workload(prompts.HELD_OUT, temperature, 96), ROUNDS)
+            figures[name] |= compare(plain, {"head": llm}, Workload(prompts.HELD_OUT[:8], temperature, 96), ROUNDS)
     return figures
