@@ -17,7 +17,7 @@ from jaxserve.models.peft import Adapter
 from jaxserve.tune.run import open_method
 from jaxserve.tune.settings import TuneSettings
 
-ADAPTERS, RANK, REQUESTS, ROUNDS = 8, 16, 16, 5
+ADAPTERS, RANK, REQUESTS, ROUNDS = 8, 16, 16, 9
 WORKLOADS = {"mixed": ((32, 224), (32, 160)), "decoding": ((8, 8), (64, 64))}  # ranges of tokens in, and out
 OPTIONS: dict[str, Any] = {"max_model_len": 512, "enable_prefix_caching": False}
 

@@ -25,11 +25,12 @@ def measure(model: str, folder: Path) -> object:
     figures: dict[str, Any] = {"held_out": result.after}
     options: dict[str, Any] = {"enable_prefix_caching": False, "num_speculative_tokens": DRAFT, "max_model_len": 512}
     with LLM(model, speculate=result.path, **options) as llm:
+        engine: Any = llm.backend
         for name, temperature in (("greedy", 0), ("at 0.7", 0.7)):
-            workload, before = Workload(prompts.HELD_OUT, temperature, 96), llm.backend.stats()
+            workload, before = Workload(prompts.HELD_OUT, temperature, 96), engine.stats()
             with mock.patch.multiple(speculator, choose_lengths=_longest, IDLE_SHARE=1e9):
                 _, tokens = run(llm, workload)
-            after = llm.backend.stats()
+            after = engine.stats()
             drafts, accepted = after.drafts - before.drafts, after.accepted_tokens - before.accepted_tokens
             figures[name] = {"tokens": sum(map(len, tokens)), "verifications": drafts}
             figures[name]["tokens_per_verification"] = round(1 + accepted / drafts, 3)

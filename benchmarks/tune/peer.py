@@ -75,7 +75,7 @@ def agreement(model: str, folder: Path, python: str) -> object:
             tokens, scoring = llm.tokenize(json.dumps(chats(2))), SamplingParams(max_tokens=1, prompt_logprobs=0)
 
             def served(name: str | None) -> np.ndarray:
-                [out] = llm.generate({"prompt_token_ids": tokens}, scoring, lora_request=name)
+                out: Any = llm.generate({"prompt_token_ids": tokens}, scoring, lora_request=name)[0]
                 return np.array([at[t].logprob for at, t in zip(out.prompt_logprobs[1:], tokens[1:], strict=True)])
 
             return {

@@ -100,7 +100,7 @@ class Changing:
 
     def wake(self) -> None:
         with self._turn:
-            self._attempt(lambda: self._stowed and self._unstow(self._stowed))
+            self._attempt(lambda: self._unstow(self._stowed) if self._stowed else None)
 
     def reshard(self, cancelled: Callable[[], bool] = lambda: False, **settings: Any) -> None:
         """Blocks. The old weights stay on the devices until the new layout is ready, but the old pool makes room."""
@@ -119,7 +119,7 @@ class Changing:
                     raise ConfigError("the engine is asleep; wake it before resharding")
                 self._lay_out(config, cancelled)
         finally:
-            self._loop.call(lambda: self._resharding is call and setattr(self, "_resharding", None))
+            self._loop.call(lambda: setattr(self, "_resharding", None) if self._resharding is call else None)
 
     def _refuse_if_away(self) -> None:
         if self.asleep:

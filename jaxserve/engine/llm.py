@@ -54,6 +54,10 @@ class _InProcess:
         raise NotImplementedError
 
     @property
+    def _engine(self) -> LocalEngine:
+        return self.backend
+
+    @property
     def layout(self) -> Layout:
         """The mesh and rules in use. It prints as a line, and shows as a table in Jupyter."""
         return self.backend.layout
@@ -113,11 +117,11 @@ class LLM(Frontend, _InProcess):  # type: ignore[misc]
 
         The engine needs `enable_lora`. Requests that are running on a replaced adapter end on it.
         """
-        return self.backend.load_adapter(name, source, tenant=tenant, replace=replace)
+        return self._engine.load_adapter(name, source, tenant=tenant, replace=replace)
 
     def unload_adapter(self, name: str) -> None:
         """New requests for it are refused at once. It returns when the running ones have ended."""
-        self.backend.unload_adapter(name)
+        self._engine.unload_adapter(name)
 
     def update_weights(self, weights: Any, *, rename: Rename = None) -> str:
         """Serves other weights of the same model, with no compile, and returns the new fingerprint.
@@ -125,15 +129,15 @@ class LLM(Frontend, _InProcess):  # type: ignore[misc]
         `weights` is a folder, a hub id, or arrays as `from_weights` takes them. Running requests end on the old
         weights, and new ones wait. If the new weights cannot be used, the old ones serve on.
         """
-        return self.backend.update_weights(weights, rename=rename)
+        return self._engine.update_weights(weights, rename=rename)
 
     def sleep(self) -> None:
         """Frees the devices' memory once running requests have ended. Until `wake`, requests raise `Unavailable`."""
-        self.backend.sleep()
+        self._engine.sleep()
 
     def wake(self) -> None:
         """Takes the devices' memory back. It compiles nothing."""
-        self.backend.wake()
+        self._engine.wake()
 
     wake_up = wake  # vLLM's name
 
@@ -159,18 +163,18 @@ class AsyncLLM(AsyncFrontend, _InProcess):  # type: ignore[misc]
 
     async def load_adapter(self, name: str, source: Source, *, tenant: str = "", replace: bool = False) -> AdapterInfo:
         """See `LLM.load_adapter`. This and the changes below go on to their end if they are cancelled."""
-        return await asyncio.to_thread(self.backend.load_adapter, name, source, tenant=tenant, replace=replace)
+        return await asyncio.to_thread(self._engine.load_adapter, name, source, tenant=tenant, replace=replace)
 
     async def unload_adapter(self, name: str) -> None:
-        await asyncio.to_thread(self.backend.unload_adapter, name)
+        await asyncio.to_thread(self._engine.unload_adapter, name)
 
     async def update_weights(self, weights: Any, *, rename: Rename = None) -> str:
-        return await asyncio.to_thread(self.backend.update_weights, weights, rename=rename)
+        return await asyncio.to_thread(self._engine.update_weights, weights, rename=rename)
 
     async def sleep(self) -> None:
-        await asyncio.to_thread(self.backend.sleep)
+        await asyncio.to_thread(self._engine.sleep)
 
     async def wake(self) -> None:
-        await asyncio.to_thread(self.backend.wake)
+        await asyncio.to_thread(self._engine.wake)
 
     wake_up = wake

@@ -108,13 +108,11 @@ class Admin:
 
     async def _load(self, fields: Fields, name: str, path: str, replace: str) -> Json:
         """The last three are the names of its fields."""
-        what = (
-            fields.require(name, checks.text, limits.MAX_NAME_CHARS),
-            fields.require(path, checks.text, MAX_PATH_CHARS),
-        )
+        adapter = fields.require(name, checks.text, limits.MAX_NAME_CHARS)
+        folder = fields.require(path, checks.text, MAX_PATH_CHARS)
         how = fields.name("model"), fields.name("tenant"), fields.flag(replace)
         fields.finish()
-        return await self._server.live().load_adapter(*what, *how)
+        return await self._server.live().load_adapter(adapter, folder, *how)
 
     async def _unload(self, call: Call) -> Json:
         call.fields().finish()

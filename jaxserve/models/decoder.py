@@ -136,7 +136,7 @@ class Segment(nnx.Module):
         run: Pass,
         mlp: Any,
         carry: Any,  # x, residual, cache, and a hidden state for each of `taps`
-        rotations: Array,  # the tokens' rows of `rotation_tables`
+        rotations: Any,  # the tokens' rows of `rotation_tables`
         attend: Any,
         taps: Sequence[int],
         number: Array,  # counts from the model's first layer,

@@ -74,7 +74,9 @@ def target_of(recipe: Matrix) -> Target | None:
     modules = tuple(source.stored.name.removesuffix(".weight") for source in recipe.sources)
     if len(recipe.stack) > 1 or not all("{}" in name and "_proj" in name for name in modules):
         return None
-    return Target(modules, tuple(source.rows for source in recipe.sources), recipe.columns, *recipe.stack, recipe.axes)
+    return Target(
+        modules, tuple(source.rows for source in recipe.sources), recipe.columns, recipe.stack[0], recipe.axes
+    )
 
 
 def rows_of(recipe: Matrix | Vector) -> int:

@@ -142,7 +142,7 @@ class HeadPrograms:
         return cache, drafts
 
 
-def _sample(run: Pass, logits: Array, target_ids: Array, rows: Rows, keys: Array) -> Array:
+def _sample(run: Pass, logits: Array, target_ids: Any, rows: Rows, keys: Array) -> Array:
     """What the model's sampler would draw if these were its only tokens: each has the noise of its id there."""
     likeliest, floors = run.kernels.sample(logits, run.rows, rows.temperature, rows.top_k, rows.top_p, rows.min_p, keys)
 

@@ -130,7 +130,9 @@ class GroupRelative(Policy):
         if self.reward_model:
             rewards += self.reward_model(given, replies, rows)
         if self.function:
-            keywords = dict(zip(GIVEN, (given, replies, [sample.token_ids for _, sample in each]), strict=True))
+            keywords: dict[str, Any] = dict(
+                zip(GIVEN, (given, replies, [sample.token_ids for _, sample in each]), strict=True)
+            )
             keywords |= {name: [row.get(name) for row in rows] for name in self.columns}
             rewards += self.function(copy.deepcopy(keywords))
         return groups, rewards.reshape(len(prompts), count)

@@ -72,8 +72,8 @@ class Network:
                 for name, layers in stacks.items()
                 if layers and part.start in layers
             }
-            body, numbers = functools.partial(layer, dense), np.array(part, np.int32)
-            body = jax.checkpoint(body, prevent_cse=False) if self.remat else body
+            once, numbers = functools.partial(layer, dense), np.array(part, np.int32)
+            body = jax.checkpoint(once, prevent_cse=False) if self.remat else once
             carry, _ = lax.scan(body, carry, (numbers, numbers - part.start, slices))
         x, tapped = carry
         hidden, _ = model.norm(self.run, x, jnp.zeros_like(x), 0)

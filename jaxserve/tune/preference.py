@@ -97,5 +97,5 @@ def _replies(turns: Turns, row: Mapping[str, Any], *, end: bool) -> list[Reply]:
 def _bradley_terry(batch: Batch, rewards: Array) -> Sums:
     """`rewards` are per token, and add up to a reply's."""
     margins, real = per_example(batch, rewards * batch.weights), per_example(batch, batch.branches) > 0
-    each = {"loss": jax.nn.softplus(-margins), "margin": margins, "accuracy": (jnp.sign(margins) + 1) / 2, "count": 1}
-    return {name: jnp.where(real, values, 0).sum() for name, values in each.items()}
+    each = {"loss": jax.nn.softplus(-margins), "margin": margins, "accuracy": (jnp.sign(margins) + 1) / 2}
+    return {name: jnp.where(real, values, 0).sum() for name, values in each.items()} | {"count": real.sum()}

@@ -30,8 +30,8 @@ from jaxserve.tune.start import Start
 from jaxserve.tune.stepper import State, Stepper
 
 # A resumed run may change these settings freely, since they change at most the rounding,
-FREE = ("mesh", "remat", "eval_every", "save_every", "keep_checkpoints", "allow_changes", "merge", "encoding")
-FREE += ("revision", "chat_template", "held_out", "states")  # or what they name is compared by its content,
+FREE = {"mesh", "remat", "eval_every", "save_every", "keep_checkpoints", "allow_changes", "merge", "encoding"}
+FREE |= {"revision", "chat_template", "held_out", "states"}  # or what they name is compared by its content,
 FIXED = ("method", "the model's weights", "lora_rank", "lora_alpha", "lora_modules", "optimizer")  # and these never
 
 logger = logging.getLogger("jaxserve")

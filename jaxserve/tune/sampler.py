@@ -27,7 +27,7 @@ class Sampler:
     ) -> list[list[CompletionOutput]]:
         adapted, fresh = isinstance(weights, Adapter), self.llm is None
         llm = self.llm = self.llm or self._open(weights)
-        if adapted:
+        if isinstance(weights, Adapter):
             llm.load_adapter(ADAPTER, weights, replace=True)
         elif not fresh:
             llm.update_weights(weights)

@@ -25,7 +25,7 @@ class State(NamedTuple):
 
 class Gradient(NamedTuple):
     sums: Weights | None  # None if there was no batch
-    count: float
+    divisor: float
     measured: dict[str, float]
 
 
@@ -78,7 +78,7 @@ class Stepper:
     def update(self, state: State, gradient: Gradient) -> State:
         """It consumes `state`. Without a gradient the optimizer still steps, so that its schedule keeps time."""
         norm = gradient.measured.get("grad_norm", 0)
-        factor = (self._limit / norm if norm > self._limit else 1) / gradient.count
+        factor = (self._limit / norm if norm > self._limit else 1) / gradient.divisor
         sums = gradient.sums or jax.tree.map(jnp.zeros_like, state.weights)
         return jax.block_until_ready(self._update(state, sums, factor))
 

@@ -78,14 +78,15 @@ def messages_of(name: str, value: Any) -> Messages:
 
 def reply_chat(name: str, prompt: Any, reply: Any) -> Messages:
     """A reply is text, or the messages that follow the prompt, or a whole chat that includes it."""
-    own = [{"role": ASSISTANT, "content": reply}] if isinstance(reply, str) else messages_of(name, reply)
+    own: Messages = [{"role": ASSISTANT, "content": reply}] if isinstance(reply, str) else messages_of(name, reply)
     if own[-1]["role"] != ASSISTANT:
         raise InvalidRequest(f"{name} must end with the assistant's message, but ends with the {own[-1]['role']}'s")
     if own[0]["role"] in ("system", "developer", "user"):
         return own
     if prompt is None:
         raise InvalidRequest(f"nothing precedes {name}; give a prompt")
-    return ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else messages_of("prompt", prompt)) + own
+    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else messages_of("prompt", prompt)
+    return [*asked, *own]
 
 
 def missing(row: Mapping[str, Any], expected: str) -> InvalidRequest:

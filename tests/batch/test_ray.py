@@ -37,6 +37,7 @@ def offline(here, monkeypatch):
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 2, "GPU": 0, "TPU": 0}')
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("offline")
 def test_a_job_on_two_workers_survives_the_death_of_one(spawn, here):
     rows = numbered(1200)

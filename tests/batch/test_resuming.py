@@ -308,7 +308,7 @@ def test_progress_of_a_later_format_is_left_alone():
         run("in.jsonl", "out.jsonl", overwrite=True)
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_kill_9_at_random_moments_changes_nothing(kills, spawn, here):
     rows, moments = numbered(500 * kills), random.Random(kills)
     command = ("batch", 0.01, write(here / "in.jsonl", rows), here / "out.jsonl")

@@ -217,7 +217,7 @@ def test_a_request_that_kills_replicas_spares_the_last_and_is_then_refused(spawn
         assert spared.poll() is None
 
 
-@pytest.mark.parametrize(("replicas", "killed"), [(3, 2), (6, 3)])
+@pytest.mark.parametrize(("replicas", "killed"), [(3, 2), pytest.param(6, 3, marks=pytest.mark.slow)])
 def test_neither_tokens_between_deaths_nor_a_retry_let_a_request_kill_the_rest(cluster, replicas, killed):
     nodes = [cluster.replica(Drawn()) for _ in range(replicas)]
     gateway, dead = cluster.gateway(*nodes, failover_wait=0.1, cache_ttl=0), []

@@ -19,7 +19,7 @@ EXTRAS = {"experts": 5, "top_k": 2, "window": 20, "soft_cap": 5.0, "sinks": True
 SIZES = selftest.Sizes(dtype=BF16, page_size=16, **SHAPES, **EXTRAS, rows=(3,), batches=(((1, 40), (5, 7)),))
 
 
-@pytest.mark.parametrize("name", [cpu_paths()[-1], "triton"])
+@pytest.mark.parametrize("name", [cpu_paths()[-1], pytest.param("triton", marks=pytest.mark.slow)])
 def test_every_op_of_right_kernels_passes(name):
     results = list(selftest.check(back_end(name), dataclasses.replace(SIZES, adapter_rank=8)))
     assert [r.op for r in results] == ["matmul", "norm", "rotary", "route", "experts", "lora", "sampling", "attention"]

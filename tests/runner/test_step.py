@@ -186,7 +186,7 @@ for fields in ({}, {"logprobs": 1, "min_tokens": 1}):
     assert printed.decode() == f"{greedy(PROMPT, 4)}\n" * 2
 
 
-@pytest.mark.parametrize("closed", [True, False])
+@pytest.mark.parametrize("closed", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_closing_or_dropping_an_engine_frees_its_memory(checkpoint, closed):
     def live_bytes():
         gc.collect()
