@@ -4,8 +4,7 @@ import contextlib
 import logging
 import signal
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -52,7 +51,9 @@ def tune(
             logger.error("%s", error)
             sys.exit(DIVERGED)
         except (Stopped, KeyboardInterrupt) as error:
-            logger.warning("%s", str(error) or "stopped; the same command resumes from the last checkpoint")
+            logger.warning(
+                "%s", str(error) or "stopped; the same command resumes from the last checkpoint, if there is one"
+            )
             sys.exit(128 + (received or [signal.SIGINT])[0])
     terminal.write(f"{result.path}\n")
 
@@ -69,15 +70,19 @@ def _read(path: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _signals() -> Iterator[tuple[threading.Event, list[int]]]:
-    """The first asks for a checkpoint, and the second does not wait for one."""
-    stop, received = threading.Event(), list[int]()
+def _signals() -> Iterator[tuple[Callable[[], bool], list[int]]]:
+    """Once steps have begun, the first asks for a checkpoint. Any other interrupts."""
+    stepping, received = False, list[int]()
+
+    def stop() -> bool:
+        nonlocal stepping
+        stepping = True
+        return bool(received)
 
     def handle(number: int, _: Any) -> None:
         received.append(number)
-        if stop.is_set():
+        if len(received) > 1 or not stepping:
             raise KeyboardInterrupt
-        stop.set()
         logger.warning("stopping at the next step, with a checkpoint; another signal stops at once")
 
     earlier = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -4,10 +4,10 @@ Changes take turns. Slow preparation runs in the caller's thread while the engin
 devices runs in the engine's thread, where no interrupt can leave it half done.
 """
 
+import dataclasses
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,7 @@ class Changing:
         self._resharding: object | None = None  # stands for the call that is under way
         self._updating: Future[None] | None = None  # new requests wait for it
         self._stowed: Stowed | None = None
+        self._proven: Stowed | None = None  # what last served, while weights that came in sleep have had no trial
         self.asleep = False  # from when it is asked to sleep
 
     def adapters(self) -> tuple[AdapterInfo, ...]:
@@ -50,7 +51,8 @@ class Changing:
     def load_adapter(self, name: str, source: Source, *, tenant: str = "", replace: bool = False) -> AdapterInfo:
         new = open_adapter(name, source, tenant, self._config)
         with self._turn:
-            old = self._adapters.get(name)
+            if (old := self._adapters.get(name)) and not tenant:  # so that an omission opens no tenant's adapter to all
+                new = dataclasses.replace(new, tenant=old.tenant)
             if not old or (old.identity, old.tenant) != (new.identity, new.tenant):
                 if old and not replace:
                     raise ConfigError(f"another adapter is loaded as {name!r}; unload it, or ask to replace it")
@@ -100,13 +102,13 @@ class Changing:
 
     def wake(self) -> None:
         with self._turn:
-            self._attempt(lambda: self._unstow(self._stowed) if self._stowed else None)
+            self._attempt(self._wake)
 
     def reshard(self, cancelled: Callable[[], bool] = lambda: False, **settings: Any) -> None:
         """Blocks. The old weights stay on the devices until the new layout is ready, but the old pool makes room."""
         _on_one_host("reshard", "the new mesh")
         settings = dict.fromkeys(SHORT_FOR) | {"enable_expert_parallel": False} | settings
-        config, call = replace(self._config, **settings), object()
+        config, call = dataclasses.replace(self._config, **settings), object()
         if source := self.parts.resident:  # what is refused here costs no cached page
             layouts.place(layouts.wanted_layout(config), config, source.config, source.dtype, weigh=False)
         try:
@@ -131,7 +133,7 @@ class Changing:
         """A replacement gets a place of its own, so that running requests end on the adapter that they began with."""
         layers = layers_for(self.parts.runner, loaded)
         unnamed = set(range(self.parts.runner.shapes.adapters)) - {each.place for each in self._adapters.values()}
-        loaded = replace(loaded, place=self._loop.unused(unnamed))
+        loaded = dataclasses.replace(loaded, place=self._loop.unused(unnamed))
         for layer in () if self._stowed else layers:  # steps go on between them
             self._loop.call(partial(loaded.write, self.parts.runner, layer))
         with self._lock:
@@ -189,9 +191,18 @@ class Changing:
 
     def _swap(self, new: Stowed) -> None:
         if self._stowed:
-            self._stowed = new
-            return self._adopt(self._config, with_identity(self.parts, self._config, new.identity))
-        old = self._stow(keep_pages=False)
+            self._stowed, self._proven = new, self._proven or self._stowed
+            self._adopt(self._config, with_identity(self.parts, self._config, new.identity))
+        else:
+            self._try(new, self._stow(keep_pages=False))
+
+    def _wake(self) -> None:
+        if self._stowed and self._proven:
+            self._try(self._stowed, self._proven)
+        elif self._stowed:
+            self._unstow(self._stowed)
+
+    def _try(self, new: Stowed, old: Stowed) -> None:
         try:
             self._unstow(new, on_trial=True)
         except Exception as error:
@@ -220,18 +231,18 @@ class Changing:
             if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
                 raise ConfigError(f"the engine's memory is taken, so it sleeps on; free it and wake: {error}") from None
             raise
-        self._stowed = None
+        self._stowed = self._proven = None
 
     def _free_pool(self, *, keep_pages: bool) -> None:
         if self.tiers:
             self.tiers.detach(save=keep_pages)
         self.parts.runner.expert_load.read()
         self.parts.runner.executor.free_state()
-        self.parts = replace(self.parts, scheduler=new_scheduler(self.parts.runner, self._config))
+        self.parts = dataclasses.replace(self.parts, scheduler=new_scheduler(self.parts.runner, self._config))
         self._loop.switch(self.parts.scheduler)
 
     def _resume(self, parts: Parts) -> None:
-        parts = replace(parts, scheduler=new_scheduler(parts.runner, self._config))
+        parts = dataclasses.replace(parts, scheduler=new_scheduler(parts.runner, self._config))
         parts.runner.renew()
         self._fill(self._config, parts)
         self._adopt(self._config, parts)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.engine.config import EngineConfig
-from jaxserve.models import families, hub, loading, published, quantization
+from jaxserve.models import families, hub, loading, peft, published, quantization
 from jaxserve.models.checkpoint import WEIGHT_FILES, Checkpoint, Safetensors
 from jaxserve.models.config import ModelConfig, read_json
 from jaxserve.models.decoder import CausalLM, split_model
@@ -63,6 +63,8 @@ def find(model: str, revision: str | None, edit: Callable[[dict[str, Any]], dict
     ours = OrbaxCheckpoint(folder) if os.path.lexists(folder / MANIFEST) else None
     if not ours and not (folder / CONFIG).exists():
         refuse_if_foreign(folder)
+        if (folder / peft.CONFIG).exists():
+            raise ConfigError(f"{model} is a LoRA adapter; load it as one over its model, or merge it into that")
 
     def open_checkpoint(recipes: Sequence[loading.Recipe]) -> Checkpoint:
         whole = hub.fetch(model, revision, [f"{WEIGHTS}/*"] if ours else WEIGHT_FILES)
@@ -97,7 +99,7 @@ def open_source(config: EngineConfig, given: Unloaded | None = None) -> ModelSou
         checkpoint = found.open_checkpoint(recipes)
         return Weights(loading.reader(checkpoint), checkpoint.identity)
 
-    eos_token_ids = _eos_token_ids(found, tokenizer, model.vocab_size)
+    eos_token_ids = eos_token_ids_of(found, tokenizer, model.vocab_size)
     return ModelSource(model, _dtype(config.dtype, found.settings), tokenizer, eos_token_ids, open_weights)
 
 
@@ -132,7 +134,7 @@ def _dtype(name: str, settings: dict[str, Any]) -> np.dtype:
     return jnp.dtype(name)
 
 
-def _eos_token_ids(found: Unloaded, tokenizer: Tokenizer, vocab_size: int) -> tuple[int, ...]:
+def eos_token_ids_of(found: Unloaded, tokenizer: Tokenizer, vocab_size: int) -> tuple[int, ...]:
     """Checkpoints often disagree with themselves about EOS, so any that one of their files names ends a sample."""
     ids = set(tokenizer.eos_token_ids)
     for name, values in ((CONFIG, found.settings), (GENERATION_CONFIG, found.generation)):

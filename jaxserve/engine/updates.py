@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxserve.engine.config import EngineConfig
-from jaxserve.engine.source import ModelSource, as_held, find
+from jaxserve.engine.source import ModelSource, as_held, eos_token_ids_of, find
 from jaxserve.engine.startup import Parts
 from jaxserve.engine.tiers.entry import finite
 from jaxserve.models import loading, published
@@ -60,6 +60,12 @@ def _open(config: EngineConfig, served: ModelSource, parts: Parts) -> Checkpoint
             )
     tokenizer = load_tokenizer(found.tokenizer_folder, chat_template=config.chat_template, required=False)
     _compare_tokenizers(config.model, tokenizer, served.tokenizer, new.vocab_size)
+    # Fewer are no harm, and a trainer's checkpoint often lacks the generation_config.json that lists the rest.
+    if not set(ends := eos_token_ids_of(found, served.tokenizer, new.vocab_size)) <= set(served.eos_token_ids):
+        raise ConfigError(
+            f"{config.model} ends a reply with the tokens {sorted(ends)}, and the served model with "
+            f"{sorted(served.eos_token_ids)}; start a new engine for it"
+        )
     return found.open_checkpoint(parts.recipes)
 
 

@@ -49,8 +49,7 @@ class Live:
                 raise InvalidRequest(f"the adapter {name!r} adapts {old.parent!r}; unload it to use its name again")
             engine, info = self._engine(old.parent if old else model)
             folder = await asyncio.to_thread(self._folders.resolve, path)
-            owner = tenant or (old.tenant if old else "")  # so that an omission opens no tenant's adapter to all
-            new = await self._call(lambda: engine.load_adapter(name, folder, tenant=owner, replace=replace))
+            new = await self._call(lambda: engine.load_adapter(name, folder, tenant=tenant, replace=replace))
             logger.info("Loaded the adapter %r from %r, with fingerprint %s", name, folder, new.fingerprint)
             return described(adapter_info(info, new))
 
@@ -104,11 +103,15 @@ class Live:
 
     async def _wake(self) -> Json:
         """If an engine cannot, as when its memory is still taken, the server sleeps on."""
-        for engine, info in self._engines():
-            if engine.asleep:
-                await self._call(engine.wake)
-                logger.info("%s is awake", info.model)
-        await self._become("serving")
+        engines = self._engines()
+        try:
+            for engine, info in engines:
+                if engine.asleep:
+                    await self._call(engine.wake)
+                    logger.info("%s is awake", info.model)
+        finally:  # an engine whose new weights fail their trial raises, and is awake with the old ones
+            if not any(engine.asleep for engine, _ in engines):
+                await self._become("serving")
         return {"state": self._gate.state}
 
     async def _become(self, state: str) -> None:

@@ -36,14 +36,14 @@ class Blueprint(Generic[Model]):
 
     def load(self, read: loading.Read, layout: Layout, dtype: Any) -> Weights:
         """Matrices get `dtype`. The host holds one stack at a time."""
+        return {name: _placed(self.stack(name, read, dtype), recipe, layout) for name, recipe in self.recipes.items()}
 
-        def stack(recipe: Matrix | Vector) -> np.ndarray:
-            values = np.empty(shard_shape(recipe), dtype if isinstance(recipe, Matrix) else np.float32)
-            for source, place, index, where in _parts(recipe):
-                values[where] = read(recipe, source, place, index)
-            return values
-
-        return {name: _placed(stack(recipe), recipe, layout) for name, recipe in self.recipes.items()}
+    def stack(self, name: str, read: loading.Read, dtype: Any = np.float32) -> np.ndarray:
+        recipe = self.recipes[name]
+        values = np.empty(shard_shape(recipe), dtype if isinstance(recipe, Matrix) else np.float32)
+        for source, place, index, where in _parts(recipe):
+            values[where] = read(recipe, source, place, index)
+        return values
 
     def random(self, seed: int, deviation: float, layout: Layout, dtype: Any = np.float32) -> Weights:
         """As transformers starts a model: normal matrices, and neutral norms and biases. The same on any mesh."""

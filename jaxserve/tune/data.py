@@ -35,13 +35,14 @@ class TooLong(InvalidRequest):
 class Dataset:
     training: list[Any]
     held_out: list[Any]
-    digest: str  # of the training rows, in order
+    digest: str  # of the rows, in order
 
 
 def read_dataset(data: Data, parse: Parse, settings: TuneSettings) -> Dataset:
     examples, digest = _read(data, parse, settings)
     if settings.held_out is not None:
-        return Dataset(examples, _read(settings.held_out, parse, settings)[0], digest)
+        others, own = _read(settings.held_out, parse, settings)
+        return Dataset(examples, others, f"{digest}, with {own} held out")
     count = min(int(len(examples) * settings.held_out_share), USUAL_HELD_OUT)
     if settings.held_out_share and not count:
         logger.warning("%d examples are too few to hold any out; give held_out to measure on others", len(examples))

@@ -13,14 +13,13 @@ import jax
 import ml_dtypes
 import numpy as np
 from flax import nnx
-from safetensors.numpy import save_file
 
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.source import CONFIG, open_source
 from jaxserve.models import eagle_files, loading
 from jaxserve.models.decoder import CausalLM
 from jaxserve.protocol import ConfigError, InvalidRequest
-from jaxserve.tune import placement
+from jaxserve.tune import export, placement
 from jaxserve.tune.batches import NO_TARGET, Example
 from jaxserve.tune.blueprint import Blueprint, Weights
 from jaxserve.tune.data import Data, TooLong, read_dataset
@@ -135,8 +134,8 @@ class Drafting(Method):
         table = np.asarray(frozen.table[ids], np.float32)[None] * model.logits_scale
         tensors = self.head.blueprint.tensors(self.head.served(trained, frozen) | {"head.weight": table})
         maps = {"d2t": ids - np.arange(len(ids), dtype=np.int64), "t2d": np.isin(np.arange(model.vocab_size), ids)}
-        save_file(tensors | maps, folder / "model.safetensors", {"format": "pt"})
         (folder / CONFIG).write_text(json.dumps(self.described, indent=2) + "\n")
+        export.write_tensors(tensors | maps, folder / "model.safetensors")
 
     def close(self) -> None:
         self._closing.close()

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from jaxserve.engine.given import with_dtype
 from jaxserve.engine.source import CONFIG, GENERATION_CONFIG
-from jaxserve.models import families
+from jaxserve.models import families, peft
 from jaxserve.models.checkpoint import INDEX
 from jaxserve.models.decoder import CausalLM
 from jaxserve.text import TOKENIZER_FILES
@@ -60,11 +60,26 @@ def write_model(start: Start, settings: Mapping[str, Any], tensors: Mapping[str,
         [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)] if count > 1 else ["model.safetensors"]
     )
     for name, shard in zip(names, shards, strict=True):
-        save_file(shard, folder / name, {"format": "pt"})
+        write_tensors(shard, folder / name)
     if count > 1:
         homes = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
         total = sum(value.nbytes for value in tensors.values())
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+
+
+def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    """After the config beside it, whose mode it takes, since the library's file is for its owner alone."""
+    save_file(tensors, path, {"format": "pt"})
+    shutil.copymode(path.with_name(CONFIG), path)
+
+
+def carry_over(earlier: Path, folder: Path) -> None:
+    """Whatever the user has added to an export that is being replaced, such as a model card."""
+    for path in earlier.iterdir() if earlier.is_dir() else ():
+        ours = path.name in (CONFIG, GENERATION_CONFIG, INDEX, peft.CONFIG, *TOKENIZER_FILES)
+        if not (ours or path.suffix == ".safetensors" or (folder / path.name).exists()):
+            copy: Any = shutil.copytree if path.is_dir() else shutil.copy2
+            copy(path, folder / path.name)
 
 
 def write_tokenizer(start: Start, folder: Path) -> None:

@@ -47,7 +47,7 @@ class Lora:
 
     def initial(self, seed: int, layout: Layout) -> Weights:
         """As PEFT starts one: A is uniform and B is zero, so it adds nothing."""
-        generator, weights = np.random.default_rng(seed), {}
+        generator, weights = np.random.default_rng(seed), dict[str, np.ndarray]()
         for module, (layers, outputs, inputs) in self.projections.items():
             a = generator.uniform(-1, 1, (len(layers), self.rank, inputs)).astype(np.float32) / math.sqrt(inputs)
             weights |= dict(zip(_names(module), (a, np.zeros((len(layers), outputs, self.rank), a.dtype)), strict=True))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxserve.models.peft import write_adapter
@@ -102,18 +103,18 @@ class Policy(Method):
         self.lora = Lora(self.network.blueprint, rank, alpha, modules) if rank else None
 
     def parameters(self) -> tuple[Weights, Weights]:
-        frozen = self.start.load(trained=False) if self.lora or self.needs_reference else {}
-        trained = (
-            self.lora.initial(self.settings.seed, self.start.layout) if self.lora else self.start.load(trained=True)
-        )
-        return trained, frozen
+        """An adapter learns over the weights as they are served. A reference must equal the model at its start."""
+        start = self.start
+        if self.lora:
+            return self.lora.initial(self.settings.seed, start.layout), start.load(start.frozen_dtype)
+        return start.load(np.float32), start.load(start.lossless_dtype) if self.needs_reference else {}
 
     def logprobs(self, trained: Weights, frozen: Weights, batch: Batch, temperature: float = 1.0) -> Array:
         return self.network.logprobs(frozen | trained, batch, self.lora, temperature)
 
     def tensors(self, trained: Weights, frozen: Weights) -> dict[str, Any]:
-        """The whole model under Hugging Face's names, with any adapter added in."""
-        tensors = export.plain_blueprint(self.start).tensors(frozen | trained)
+        """The whole model under Hugging Face's names, with any adapter added to the checkpoint's own values."""
+        tensors = export.plain_blueprint(self.start).tensors(self.start.on_host(frozen) if self.lora else trained)
         for module, (a, b, scale) in (self.lora.adapter(trained).matrices if self.lora else {}).items():
             tensors[f"{module}.weight"] += scale * b @ a
         return tensors

@@ -88,7 +88,7 @@ def _replies(turns: Turns, row: Mapping[str, Any], *, end: bool) -> list[Reply]:
         return [Reply(tokens, min(max(shared_length(*both), 1), len(tokens) - 1), len(tokens)) for tokens in both]
     if all(isinstance(text, str) for text in (prompt, *texts)):
         return [turns.completion(name, prompt, row[name], end=end) for name in SIGNS]
-    chats = [reply_chat(name, prompt, row[name]) for name in SIGNS]
+    chats = [reply_chat(name, prompt, row[name])[0] for name in SIGNS]
     if chats[0][:-1] != chats[1][:-1]:
         raise InvalidRequest("chosen and rejected must differ in their last message alone")
     return [turns.last_turn(row, chat) for chat in chats]

@@ -67,7 +67,7 @@ class RewardModel:
         start, examples = self.start, []
         if not self.weights:
             head = start.checkpoint.read(HEAD, ()).astype(np.float32)
-            self.weights = start.load(trained=False) | {HEAD: jax.device_put(head, start.layout.sharding())}
+            self.weights = start.load(start.frozen_dtype) | {HEAD: jax.device_put(head, start.layout.sharding())}
         for prompt, completion, row in zip(prompts, completions, rows, strict=True):
             if isinstance(prompt, str):
                 tokens = start.turns.text("the sample", prompt + completion)

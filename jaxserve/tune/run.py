@@ -5,9 +5,8 @@ import logging
 import math
 import os
 import pkgutil
-import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -16,15 +15,16 @@ import jax
 from jaxserve.engine.source import find
 from jaxserve.engine.startup import nothing_left_behind
 from jaxserve.models.atomic_folder import atomic_folder
-from jaxserve.protocol import ConfigError, JaxserveError
+from jaxserve.protocol import ConfigError, GenerationFailed, JaxserveError
 from jaxserve.runner.versions import default_settings
+from jaxserve.tune import export
 from jaxserve.tune.batches import PADDING
 from jaxserve.tune.data import Data
 from jaxserve.tune.folder import CHECKPOINTS, EXPORT, Notes, RunFolder, checked_output, open_folder
 from jaxserve.tune.method import Method
 from jaxserve.tune.methods import METHODS
 from jaxserve.tune.placement import open_layout
-from jaxserve.tune.progress import Progress, TrainingResult
+from jaxserve.tune.progress import HELD_OUT, Progress, TrainingResult
 from jaxserve.tune.settings import TuneSettings
 from jaxserve.tune.start import Start
 from jaxserve.tune.stepper import State, Stepper
@@ -57,15 +57,18 @@ def train(model: str | os.PathLike[str], data: Data, output: str | os.PathLike[s
 @default_settings()
 @nothing_left_behind()
 def run(
-    model: Any, data: Data, output: Any, settings: TuneSettings, stop: threading.Event | None = None
+    model: Any, data: Data, output: Any, settings: TuneSettings, stop: Callable[[], bool] = lambda: False
 ) -> TrainingResult:
-    """Whatever can be refused cheaply is refused before the weights are loaded."""
+    """Whatever can be refused cheaply is refused before the weights are loaded. `stop` is asked at every step."""
     path = checked_output(output)
+    for source in (data, settings.held_out):
+        if isinstance(source, str | os.PathLike) and path.is_relative_to(os.path.realpath(os.path.expanduser(source))):
+            raise ConfigError(f"the output {path} would be read as data, since it is inside {source}; choose another")
     with contextlib.closing(method := open_method(model, settings)):
         facts = _facts(settings) | {"the data": method.read(data), "batch_size": method.batch_size}
         facts |= method.start.identity()
         with open_folder(path, settings.keep_checkpoints) as folder, _explained():
-            return _Loop(method, folder, facts, stop or threading.Event()).run()
+            return _Loop(method, folder, facts, stop).run()
 
 
 def open_method(model: Any, settings: TuneSettings) -> Method:
@@ -77,7 +80,7 @@ def open_method(model: Any, settings: TuneSettings) -> Method:
 
 
 class _Loop:
-    def __init__(self, method: Method, folder: RunFolder, facts: Mapping[str, Any], stop: threading.Event) -> None:
+    def __init__(self, method: Method, folder: RunFolder, facts: Mapping[str, Any], stop: Callable[[], bool]) -> None:
         self.method, self.folder, self.facts, self.stop, self.settings = method, folder, facts, stop, method.settings
         per_epoch = len(method.training) / method.items_per_step
         self.steps = self.settings.steps or math.ceil(self.settings.epochs * per_epoch)
@@ -102,6 +105,9 @@ class _Loop:
                 while self.step < self.steps:
                     self._take_step()
                 self._finish()
+            except GenerationFailed as error:  # a method that samples meets spoilt weights before the loss does
+                self.progress.draw()
+                raise (self._diverged(f"sampling failed ({error})") if self.step else error) from None
             except (Diverged, Stopped):
                 self.progress.draw()
                 raise
@@ -116,7 +122,7 @@ class _Loop:
         measured, seconds = self._finite({**gradient.measured, **draw.measured}), time.monotonic() - began
         if self.step % (self.settings.eval_every or math.ceil(self.steps / 5)) == 0:
             self._measure_held_out()
-        if (stopping := self.stop.is_set()) or self.step % self.settings.save_every == 0:
+        if (stopping := self.stop()) or self.step % self.settings.save_every == 0:
             self._save()
         if stopping:
             raise Stopped(f"stopped after step {self.step} of {self.steps}; the same command resumes")
@@ -137,6 +143,7 @@ class _Loop:
         try:
             with atomic_folder(self.folder.path / EXPORT, lambda earlier: None) as folder:
                 self.method.export(weights, self.frozen, folder)
+                export.carry_over(self.folder.path / EXPORT, folder)
         except OSError as error:
             raise ConfigError(
                 f"cannot write {self.folder.path / EXPORT}: {error}; the same command tries again"
@@ -159,11 +166,14 @@ class _Loop:
         if not (bad := [name for name, value in measured.items() if not math.isfinite(value)]):
             return measured
         name = "loss" if "loss" in bad else bad[0]
+        raise self._diverged(f"the {kind}{name} is {measured[name]}")
+
+    def _diverged(self, sign: str) -> Diverged:
         advice = "There is no checkpoint yet; try a lower learning_rate" if self.step else "Check the model's weights"
         if self.saved:
             kept = self.folder.path / CHECKPOINTS / str(self.saved)
             advice = f"The last good checkpoint is {kept}; resume from it with a lower learning_rate and allow_changes"
-        raise Diverged(f"after {self.step} steps the {kind}{name} is {measured[name]}, so the run stopped. {advice}")
+        return Diverged(f"after {self.step} steps {sign}, so the run stopped. {advice}")
 
     def _resumed(self) -> list[dict[str, float]]:
         facts, history = self.folder.notes(self.step)
@@ -178,6 +188,10 @@ class _Loop:
             raise ConfigError(
                 f"{self.folder.path} has already taken {self.step} steps, more than the {self.steps} asked"
             )
+        if "the data" in changed and any(
+            name.startswith(HELD_OUT) for name in history[-1]
+        ):  # so that it is measured again
+            history.pop()
         return history
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxserve.engine.llm import LLM
 from jaxserve.models.peft import Adapter
-from jaxserve.protocol import SamplingParams
+from jaxserve.protocol import ConfigError, GenerationFailed, SamplingParams
 from jaxserve.protocol.outputs import CompletionOutput
 from jaxserve.tune import export
 from jaxserve.tune.start import Start
@@ -27,12 +27,15 @@ class Sampler:
     ) -> list[list[CompletionOutput]]:
         adapted, fresh = isinstance(weights, Adapter), self.llm is None
         llm = self.llm = self.llm or self._open(weights)
-        if isinstance(weights, Adapter):
-            llm.load_adapter(ADAPTER, weights, replace=True)
-        elif not fresh:
-            llm.update_weights(weights)
-        if self.sleeps and not fresh:
-            llm.wake()
+        try:
+            if isinstance(weights, Adapter):
+                llm.load_adapter(ADAPTER, weights, replace=True)
+            elif not fresh:
+                llm.update_weights(weights)
+            if self.sleeps and not fresh:
+                llm.wake()
+        except ConfigError as error:
+            raise GenerationFailed(f"the engine refused the weights: {error}") from None
         given: Any = [{"prompt_token_ids": tokens} for tokens in prompts]
         results = llm.generate(given, sampling, use_tqdm=False, lora_request=ADAPTER if adapted else None)
         if self.sleeps:

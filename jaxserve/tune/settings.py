@@ -44,7 +44,9 @@ class TuneSettings:
     )
     merge: bool = setting(False, bool, "Export a whole model with the adapter added in, and not the adapter.")
 
-    held_out: Any = setting(None, str, "Data to measure on. Default: a share of the training data.", also=_is_path)
+    held_out: Any = setting(
+        None, str, "Data to measure on. Default: a share of the training data.", also=lambda value: True
+    )
     held_out_share: float = setting(
         0.05, float, f"That share, up to {USUAL_HELD_OUT} examples. 0 measures nothing.", low=0, high=0.5
     )
@@ -70,7 +72,7 @@ class TuneSettings:
         "adamw",
         str,
         "`adamw`, `adafactor` or `sgd`. In Python, also a function from a schedule to an Optax transformation.",
-        also=callable,
+        also=lambda value: True,
     )
     weight_decay: float = setting(0.0, float, "AdamW's, of matrices alone.", low=0, high=1000)
     max_grad_norm: float = setting(1.0, float, "Larger gradients are scaled down to this. 0 is off.", low=0, high=1e30)
@@ -127,7 +129,8 @@ class TuneSettings:
             if _is_path(value := getattr(self, name)):
                 object.__setattr__(self, name, os.fspath(value))
         if not callable(self.optimizer) and self.optimizer not in ("adamw", "adafactor", "sgd"):
-            raise ConfigError(f"optimizer must be adamw, adafactor or sgd, got {self.optimizer!r:.80}")
+            expected = "adamw, adafactor, sgd, or a function of the schedule such as optax.lion"
+            raise ConfigError(f"optimizer must be {expected}, got {self.optimizer!r:.40}")
         if self.weight_decay and self.optimizer != "adamw":
             raise ConfigError("weight_decay is AdamW's; leave it out, or leave out optimizer")
         if not self.lora_rank and (stray := [n for n in ("lora_alpha", "lora_modules", "merge") if getattr(self, n)]):

@@ -1,15 +1,16 @@
 """The model that a run starts from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.source import Unloaded, open_source
 from jaxserve.models import loading
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.checkpoint import DTYPES, Checkpoint
 from jaxserve.models.config import Fields
 from jaxserve.protocol import ConfigError
 from jaxserve.tune.blueprint import Weights
@@ -51,9 +52,20 @@ class Start:
         weights = "random" if self.settings.from_scratch else self.checkpoint.identity()[:16]
         return {"the model's weights": weights, "the tokenizer or chat template": self.tokenizer.identity[:16]}
 
-    def load(self, *, trained: bool) -> Weights:
+    @property
+    def lossless_dtype(self) -> Any:
+        """The frozen weights' dtype, unless that would round them."""
+        entries = () if self.settings.from_scratch else self.checkpoint.entries.values()
+        stored = {DTYPES.get(entry.type) for entry in entries if len(entry.shape) > 1}
+        return self.frozen_dtype if stored == {np.dtype(self.frozen_dtype)} else jnp.float32
+
+    def on_host(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """In float32."""
+        return {name: self.network.blueprint.stack(name, loading.reader(self.checkpoint)) for name in names}
+
+    def load(self, dtype: Any) -> Weights:
         """A fresh copy."""
-        dtype, blueprint = jnp.float32 if trained else self.frozen_dtype, self.network.blueprint
+        blueprint = self.network.blueprint
         if self.settings.from_scratch:
             return blueprint.random(self.settings.seed, self.deviation, self.layout, dtype)
         return blueprint.load(loading.reader(self.checkpoint), self.layout, dtype)

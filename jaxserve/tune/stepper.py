@@ -111,7 +111,10 @@ def _optimizer(settings: TuneSettings, schedule: optax.Schedule) -> optax.Gradie
         return optax.adamw(schedule, weight_decay=settings.weight_decay, mask=matrices)
     if settings.optimizer == "adafactor":  # a scale would be a whole stack's, and that of a new adapter's B is zero
         return optax.adafactor(schedule, multiply_by_parameter_scale=False)
-    made = optax.sgd(schedule) if settings.optimizer == "sgd" else settings.optimizer(schedule)
+    try:
+        made = optax.sgd(schedule) if settings.optimizer == "sgd" else settings.optimizer(schedule)
+    except TypeError as error:
+        raise ConfigError(f"optimizer is called with the schedule alone, as optax.lion can be: {error}") from error
     if not isinstance(made, optax.GradientTransformation):
         raise ConfigError(f"optimizer must return an Optax transformation, as optax.lion does; got {made!r:.80}")
     return made

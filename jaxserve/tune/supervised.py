@@ -40,10 +40,7 @@ class Supervised(NextToken):
         if isinstance(prompt, str) and isinstance(completion, str):
             tokens, start, stop = self.start.turns.completion("completion", prompt, completion)
             return [self.fitting(Example.of_sequence(tokens, [(start, stop)]))]
-        messages = reply_chat("completion", prompt, completion)
-        return self._of_chat(
-            row, messages, max(len(messages) - (1 if isinstance(completion, str) else len(completion)), 1)
-        )
+        return self._of_chat(row, *reply_chat("completion", prompt, completion))
 
     def _of_chat(self, row: dict[str, Any], messages: Messages, first: int) -> list[Example]:
         """A turn is learnt after the very tokens that would precede it when served. Where the template rewrites earlier

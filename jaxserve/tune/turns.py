@@ -10,6 +10,7 @@ from jaxserve.tune.batches import shared_length
 
 ASSISTANT = "assistant"
 ROLES = ("system", "developer", "user", ASSISTANT, "tool", "ipython", "function")
+SPOKEN = ("content", "tool_calls", "reasoning", "reasoning_content")
 
 Messages = list[Mapping[str, Any]]
 
@@ -49,6 +50,8 @@ class Turns:
 
     def last_turn(self, row: Mapping[str, Any], messages: Messages) -> Reply:
         """From where the engine would begin to write, up to the token with which it would stop."""
+        if all(messages[-1].get(key) is None for key in SPOKEN):
+            raise InvalidRequest(f"messages[{len(messages) - 1}] has neither content nor tool_calls to learn")
         before, tokens = self.chat(row, messages[:-1], open_reply=True), self.chat(row, messages, open_reply=False)
         start = shared_length(before, tokens)
         # A template may end a closed chat with a token of its own, or open a reply in another way than it writes one.
@@ -76,17 +79,22 @@ def messages_of(name: str, value: Any) -> Messages:
     return messages
 
 
-def reply_chat(name: str, prompt: Any, reply: Any) -> Messages:
-    """A reply is text, or the messages that follow the prompt, or a whole chat that includes it."""
+def reply_chat(name: str, prompt: Any, reply: Any) -> tuple[Messages, int]:
+    """The chat, and where the reply starts in it.
+
+    A reply is text, or the messages that follow the prompt, or a whole chat that includes it.
+    """
+    if not isinstance(reply, str | list | tuple):
+        checks.refuse(name, "text or a list of messages", reply)
     own: Messages = [{"role": ASSISTANT, "content": reply}] if isinstance(reply, str) else messages_of(name, reply)
     if own[-1]["role"] != ASSISTANT:
         raise InvalidRequest(f"{name} must end with the assistant's message, but ends with the {own[-1]['role']}'s")
-    if own[0]["role"] in ("system", "developer", "user"):
-        return own
-    if prompt is None:
+    if prompt is None and own[0]["role"] == ASSISTANT:
         raise InvalidRequest(f"nothing precedes {name}; give a prompt")
+    if prompt is None or any(each["role"] == "user" and each.get("content") == prompt for each in own):
+        return own, 1
     asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else messages_of("prompt", prompt)
-    return [*asked, *own]
+    return own if own[: len(asked)] == asked else [*asked, *own], len(asked)
 
 
 def missing(row: Mapping[str, Any], expected: str) -> InvalidRequest:

@@ -185,6 +185,8 @@ def test_bad_weights_leave_the_old_ones_serving(llm, checkpoint, tmp_path):
     bad = {
         "truncated or damaged": cut,
         "another vocabulary": respelt,
+        r"ends a reply with the tokens \[2, 7\]": edited("ends", eos_token_id=[2, 7]),
+        "is a LoRA adapter": adapters.FROM_PEFT,
         "is another model": edited("theta", rope_theta=7.0),
         f"{last} holds NaN": edited("nan", MERGED | {last: MERGED[last] * np.nan}),
         f"{last} is missing": {name: value for name, value in MERGED.items() if name != last},
@@ -225,6 +227,21 @@ def test_asleep_it_holds_no_device_memory_and_wakes_with_the_changes_made_meanwh
     assert llm.asleep
     llm.wake()
     assert (llm.info().fingerprint, tokens(llm)) == (fingerprint, TUNED["token_ids"])
+
+
+def test_weights_that_came_in_sleep_have_their_trial_on_waking(llm):
+    fingerprint = llm.info().fingerprint
+    llm.sleep()
+    llm.update_weights(MERGED)
+    llm.update_weights(MERGED | {"lm_head.weight": np.full_like(MERGED["lm_head.weight"], 3e38)})
+    with pytest.raises(ConfigError, match="old ones stay: a trial request"):
+        llm.wake()
+    assert (llm.asleep, llm.info().fingerprint, tokens(llm)) == (False, fingerprint, BASE["token_ids"])
+
+
+def test_a_replacement_keeps_its_tenant(llm):
+    llm.load_adapter("it", adapters.FROM_PEFT, tenant="acme")
+    assert llm.load_adapter("it", adapters.adapter("llama3"), replace=True).tenant == "acme"
 
 
 def test_if_its_memory_is_taken_it_sleeps_on(llm):

@@ -91,7 +91,7 @@ class Changing(Drawn):
         return tuple(AdapterInfo(name, f"{base}+{own}", 8, tenant) for name, (own, tenant) in self._adapters.items())
 
     def load_adapter(self, name, source, *, tenant="", replace=False):
-        self._adapters = self._adapters | {name: (_read(source), tenant)}
+        self._adapters = self._adapters | {name: (_read(source), tenant or self._adapters.get(name, ("", ""))[1])}
         return next(each for each in self.adapters() if each.name == name)
 
     def unload_adapter(self, name):
@@ -110,6 +110,9 @@ class Changing(Drawn):
 
     def wake(self):
         self.asleep = False
+        if self.model_info.fingerprint == "unfit":
+            self.model_info = replace(self.model_info, fingerprint="old")
+            raise ConfigError("the old ones stay")
 
     async def _events(self, request):
         while self.updating:

@@ -324,6 +324,17 @@ def test_a_sleeping_replica_is_alive_and_gets_nothing_and_its_batch_goes_on_afte
     assert all(line["choices"][0]["text"] == said(line["system_fingerprint"]) for line in lines)
 
 
+def test_a_replica_whose_new_weights_fail_on_waking_serves_the_old_ones(start, shelf):
+    replica = start()
+    (shelf / "v1" / "weights").write_text("unfit")
+    with AdminClient(replica.address, api_key="admin") as client:
+        client.sleep()
+        client.update_weights(shelf / "v1")
+        with pytest.raises(InvalidRequest, match="the old ones stay"):
+            client.wake()
+        assert (client.status()["state"], client.status()["models"][0]["fingerprint"]) == ("serving", "old")
+
+
 def test_only_an_admin_key_changes_anything_and_mistakes_are_named(cluster, start, shelf):
     node = start(Changing(), Changing("n"), ScriptedEncoder(), policy=tenants(a={}), api_key="operator")
     body = {"lora_name": "x", "lora_path": shelf / "v1", "model": "n"}

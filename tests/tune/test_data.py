@@ -42,6 +42,13 @@ def test_only_the_assistants_turns_and_their_ends_are_learnt(read):
     assert learnt(read(rows)) == ["two<|im_end|>six<|im_end|>", "two<|im_end|>", " b<|im_end|>"]
 
 
+def test_a_completion_follows_its_prompt_or_repeats_it_and_the_prompt_is_not_learnt(read):
+    whole = [{"role": "system", "content": "Be brief."}, *chat("one", "two", "three", "four")]
+    method = read([{"prompt": whole[:3], "completion": rest} for rest in (whole[3:], whole)])
+    assert learnt(method) == ["four<|im_end|>"] * 2
+    assert {method.start.tokenizer.decode(e.tokens.tolist()).count("Be brief.") for [e] in method.training} == {1}
+
+
 def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each_reply(read):
     template = (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -66,6 +73,8 @@ def test_every_token_of_a_long_text_but_its_first_is_a_target_once(read):
         ("sft", {"messages": chat("one")}, "nothing to learn"),
         ("sft", {"messages": [*chat("one"), {"role": "asistant", "content": "two"}]}, r"messages\[1\].role"),
         ("sft", {"messages": chat("one", "two " * 200)}, "raise max_length, or set skip_long"),
+        ("sft", {"messages": [*chat("one"), {"role": "assistant", "text": "two"}]}, "neither content nor tool_calls"),
+        ("sft", {"prompt": "one", "completion": 4}, "text or a list of messages"),
         ("pretrain", {"token_ids": [1, 389]}, "389"),
         ("dpo", {"prompt": "one", "chosen": "two"}, "expected chosen and rejected"),
         ("reward", {"chosen": chat("one", "two"), "rejected": chat("three", "four")}, "last message alone"),
@@ -120,6 +129,8 @@ def test_each_epoch_deals_every_row_once_in_a_new_order():
     ("settings", "message"),
     [
         ({"lora_rnk": 4}, "did you mean lora_rank"),
+        ({"optimizer": 3}, "a function of the schedule"),
+        ({"held_out": 3}, "a path, or a list of examples"),
         ({"merge": True}, "give lora_rank too"),
         ({"lora_rank": 2, "lora_modules": "qproj"}, "this model has down_proj"),
         ({"beta": 0.1}, "beta is for method dpo or grpo"),
@@ -139,4 +150,6 @@ def test_a_folder_that_is_not_a_run_is_left_alone(checkpoint, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ConfigError, match="not a training run"):
         train(checkpoint("llama3"), CHATS, tmp_path)
+    with pytest.raises(ConfigError, match="would be read as data"):
+        train(checkpoint("llama3"), tmp_path, tmp_path / "run")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

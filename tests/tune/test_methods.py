@@ -6,6 +6,7 @@ import pytest
 from jaxserve import SamplingParams, train
 from jaxserve.protocol import ConfigError
 from jaxserve.tune.rewards import RewardFunction
+from jaxserve.tune.run import Diverged
 from tests.drafters import always_draft
 from tests.engines import lazily, lazy_llm
 from tests.tune.rows import ADAPTER, PAIRS, PROMPTS
@@ -42,6 +43,14 @@ def test_grpo_raises_a_reward_and_its_sampler_agrees_with_its_trainer(checkpoint
         result = train(checkpoint("llama3"), PROMPTS, tmp_path, reward=low_ids, **GRPO | {"steps": 40} | more)
     assert result.after["reward"] > result.before["reward"] + 0.15
     assert 0 < max(row.get("max_sampler_gap", 0) for row in result.history) < 1e-4
+
+
+@slow
+@pytest.mark.parametrize("lora_rank", [2, None])
+def test_grpo_with_spoilt_weights_ends_as_any_run_that_diverges(checkpoint, tmp_path, lora_rank):
+    settings = GRPO | {"learning_rate": 1e30, "lora_rank": lora_rank, "reward": low_ids}
+    with lazily(), pytest.raises(Diverged, match=r"after \d steps"):
+        train(checkpoint("llama3"), PROMPTS, tmp_path, **settings)
 
 
 @slow

@@ -86,6 +86,7 @@ def test_a_run_resumes_from_its_last_checkpoint_to_the_same_bits(model, whole, t
 def test_another_run_does_not_take_up_a_folder(model, checkpoint, whole):
     for start, rows, changes, message in [
         (model, CHATS[1:], {}, "the data was .* or set allow_changes"),
+        (model, CHATS, {"held_out": CHATS[:2]}, "the data was .* held out"),
         (model, CHATS, {"seed": 1}, "seed was 0, and is now 1"),
         (model, CHATS, {"lora_rank": 4, "allow_changes": True}, "lora_rank was 2, and is now 4"),
         (checkpoint("qwen2"), CHATS, {"allow_changes": True}, "the model's weights was"),
@@ -119,7 +120,7 @@ def test_a_run_that_is_asked_to_stop_saves_first(model, whole, tmp_path, monkeyp
     stop, trained = threading.Event(), Progress.trained
     monkeypatch.setattr(Progress, "trained", lambda *given: (trained(*given), given[1] == 5 and stop.set()))
     with pytest.raises(Stopped, match="after step 5 of 12"):
-        run(model, CHATS, tmp_path, TuneSettings(**SETTINGS), stop)
+        run(model, CHATS, tmp_path, TuneSettings(**SETTINGS), stop.is_set)
     np.testing.assert_equal(exported(train(model, CHATS, tmp_path, **SETTINGS).path), exported(whole.path))
 
 
@@ -160,6 +161,18 @@ def test_a_merged_export_on_another_mesh_is_the_model_with_its_adapter(model, wh
         lazy_llm(merged, dtype="float32") as m,
     ):
         assert served_loss(m, rows) == pytest.approx(served_loss(llm, rows, lora_request="a"), abs=1e-4)
+
+
+def test_a_float32_checkpoint_is_rounded_neither_as_a_reference_nor_in_a_merge(model, whole, tmp_path):
+    trained, reference = open_method(model, TuneSettings(method="dpo", max_length=64)).parameters()
+    np.testing.assert_equal(*({name: np.asarray(w) for name, w in each.items()} for each in (trained, reference)))
+    folder = shutil.copytree(whole.path.parent, tmp_path / "run")
+    (folder / "model" / "README.md").write_text("mine")
+    merged = train(model, CHATS, folder, **SETTINGS | {"merge": True, "dtype": "auto", "allow_changes": True}).path
+    np.testing.assert_equal(exported(merged)["lm_head.weight"], tiny.weights("llama3")["lm_head.weight"])
+    assert (merged / "README.md").read_text() == "mine"
+    assert not (merged / "adapter_config.json").exists()
+    assert len({path.stat().st_mode for path in merged.iterdir()}) == 1
 
 
 def test_weights_and_the_optimizers_state_are_split_over_the_whole_mesh(model):
