@@ -37,6 +37,12 @@ def read(path: str, groups: tuple[Any, ...] = ()) -> dict[str, Any]:
     return values
 
 
+def read_for(command: str, path: str, groups: tuple[Any, ...]) -> dict[str, Any]:
+    """`model`, and the settings of a command that is no server."""
+    kinds = {"model": str} | {name: spec.metadata["kind"] for name, spec in settings_of(*groups).items()}
+    return _settings(path, _entries(path), kinds, command)
+
+
 def _models(path: str, where: str, node: yaml.Node) -> list[dict[str, Any]]:
     """An entry is a model's name alone, or its `model` and engine settings."""
     if not isinstance(node, yaml.SequenceNode) or not 0 < len(node.value) <= MAX_MODELS:
@@ -51,7 +57,9 @@ def _models(path: str, where: str, node: yaml.Node) -> list[dict[str, Any]]:
     return entries
 
 
-def _settings(path: str, pairs: list[tuple[yaml.Node, yaml.Node]], kinds: dict[str, type]) -> dict[str, Any]:
+def _settings(
+    path: str, pairs: list[tuple[yaml.Node, yaml.Node]], kinds: dict[str, type], command: str = ""
+) -> dict[str, Any]:
     values: dict[str, Any] = {}
     lines: dict[str, int] = {}
     for key, node in pairs:
@@ -60,13 +68,14 @@ def _settings(path: str, pairs: list[tuple[yaml.Node, yaml.Node]], kinds: dict[s
         if not isinstance(key, yaml.ScalarNode):
             raise ConfigError(f"{where}: a key must be a setting's name")
         name = key.value.removeprefix("--").replace("-", "_")
-        if name not in kinds and name in (*_KINDS, "models") and "model" not in kinds:
+        misplaced = not command and name not in kinds and name in (*_KINDS, "models")
+        if misplaced and "model" not in kinds:
             raise ConfigError(f"{where}: {name} is for a replica, and this is a gateway's file")
-        if name not in kinds and name in (*_KINDS, "models"):
+        if misplaced:
             raise ConfigError(f"{where}: {name} is for the whole server; move it out of the model's entry")
         if name not in kinds:
             nearest = difflib.get_close_matches(name.lower(), kinds, n=1)
-            command = "serve" if "model" in kinds else "gateway"
+            command = command or ("serve" if "model" in kinds else "gateway")
             hint = f"did you mean {nearest[0]}?" if nearest else f"`jaxserve {command} --help` lists them"
             raise ConfigError(f"{where}: unknown setting {key.value!r}; {hint}")
         if name in lines:

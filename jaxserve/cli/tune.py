@@ -12,9 +12,9 @@ import typer
 import jaxserve
 from jaxserve.cli import config_file, terminal
 from jaxserve.cli.flags import ConfigFile, with_settings
-from jaxserve.cli.settings import ProcessConfig, checked, pick, settings_of
+from jaxserve.cli.settings import ProcessConfig, checked, pick
 from jaxserve.protocol import ConfigError
-from jaxserve.tune.settings import TuneSettings, unknown_setting
+from jaxserve.tune.settings import TuneSettings
 
 DIVERGED = 3  # an exit status; an error is 1
 
@@ -34,7 +34,7 @@ def tune(
     DATA is a file, a folder or a glob of JSON lines. The result is written to OUTPUT/model. The exit status is 3 for a
     loss that is not finite, and 1 for an error.
     """
-    values = (_read(config) if config is not None else {}) | given
+    values = (config_file.read_for("tune", config, (TuneSettings, ProcessConfig)) if config is not None else {}) | given
     if len(words) != 3 and not (len(words) == 2 and "model" in values):
         raise ConfigError(f"expected MODEL, DATA and OUTPUT, got {len(words)} arguments")
     model, data, output = words if len(words) == 3 else (values["model"], *words)
@@ -56,17 +56,6 @@ def tune(
             )
             sys.exit(128 + (received or [signal.SIGINT])[0])
     terminal.write(f"{result.path}\n")
-
-
-def _read(path: str) -> dict[str, Any]:
-    kinds = {"model": str} | {
-        name: spec.metadata["kind"] for name, spec in settings_of(TuneSettings, ProcessConfig).items()
-    }
-    entries = config_file._entries(path)
-    for key, _ in entries:  # the reader's own advice is about servers
-        if isinstance(key.value, str) and (name := key.value.removeprefix("--").replace("-", "_")) not in kinds:
-            raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {unknown_setting(name, kinds)}")
-    return config_file._settings(path, entries, kinds)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,13 +12,6 @@ from jaxserve.tune.methods import METHODS
 
 USUAL_LENGTH, USUAL_HELD_OUT = 1024, 256
 FULL_RATE, LORA_RATE = 2e-5, 2e-4
-
-
-def unknown_setting(name: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(name[:80].lower(), known, n=1)
-    return (
-        f"unknown setting {name!r:.80}; {f'did you mean {near[0]}?' if near else '`jaxserve tune --help` lists them'}"
-    )
 
 
 def _is_path(value: Any) -> bool:
@@ -119,7 +111,9 @@ class TuneSettings:
     def from_keywords(cls, **values: Any) -> "TuneSettings":
         names = [spec.name for spec in fields(cls)]
         if unknown := [name for name in values if name not in names]:
-            raise ConfigError(unknown_setting(unknown[0], names))
+            near = difflib.get_close_matches(unknown[0][:80].lower(), names, n=1)
+            hint = f"did you mean {near[0]}?" if near else "`jaxserve tune --help` lists them"
+            raise ConfigError(f"unknown setting {unknown[0]!r:.80}; {hint}")
         return cls(**values)
 
     def __post_init__(self) -> None:

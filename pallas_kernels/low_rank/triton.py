@@ -182,11 +182,10 @@ def _expand(
     token, adapter = tl.load(sources + row).to(tl.int64), tl.load(owners + tile)
     kept = (tl.load(places + token) == row) & inside
     matrix = tl.load(layer) * ADAPTERS + adapter
-    own_low, own_up = (
-        low + (tile.to(tl.int64) * PARTS + part) * PART,
-        up + matrix.to(tl.int64) * RANK * OUTPUTS + column,
-    )
-    own_y, own_rank, dtype = y + token * OUTPUTS + column, ranks + matrix * PARTS + part, out.dtype.element_ty
+    own_low = low + (tile.to(tl.int64) * PARTS + part) * PART
+    own_up = up + matrix.to(tl.int64) * RANK * OUTPUTS + column
+    own_y, own_rank = y + token * OUTPUTS + column, ranks + matrix * PARTS + part
+    dtype: tl.constexpr = out.dtype.element_ty
 
     rank = tl.load(own_rank, adapter < ADAPTERS, 0)
     total = tl.load(own_y, kept, 0) + _term(own_low, own_up, rank, inside, dtype, OUTPUTS, RANK, SPLITS, ROWS, RANKS)

@@ -161,7 +161,7 @@ def test_real_replicas_hand_over_an_adapters_pages_and_take_new_weights(cluster,
         for admin in admins:
             admin.load_adapter("a", lora)
         check(0, 12)
-        with pytest.raises(InvalidRequest, match=r"lacks|missing|no tensor"):
+        with pytest.raises(InvalidRequest, match=r"lack model\.embed_tokens"):
             admins[1].update_weights(broken)
         check(0, 12)
         admins[0].update_weights(new)

@@ -179,9 +179,13 @@ def test_float16_runs_one_matrix_instruction_over_the_same_steps_at_every_row_co
     assert {(t["ROWS"] >= 64, t["DEPTH"], t["TRANSPOSED"]) for t in tiles} == {(True, 64, False)}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "rank", "dtype"), [(90, 16, jnp.bfloat16), (80, 8, jnp.float32), (86, 256, jnp.float16)]
+    ("capability", "rank", "dtype"),
+    [
+        (90, 16, jnp.bfloat16),
+        pytest.param(80, 8, jnp.float32, marks=pytest.mark.slow),
+        pytest.param(86, 256, jnp.float16, marks=pytest.mark.slow),
+    ],
 )
 def test_the_low_rank_kernels_compile_once_for_every_bucket(launch, capability, rank, dtype):
     calls = launches_of(capability, {}, [16, 512, 8192], step=low_rank_step, rank=rank, dtype=dtype)

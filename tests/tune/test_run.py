@@ -192,4 +192,4 @@ def test_the_command_reads_a_config_file_and_has_a_status_for_each_ending(model,
     config.write_text("steps: 3\nlora-rnk: 2\n")
     status, _, error = jaxserve("tune", model, data, folder, "--config", config)
     assert status == 1
-    assert "line 2: unknown setting 'lora_rnk'; did you mean lora_rank?" in error
+    assert "line 2: unknown setting 'lora-rnk'; did you mean lora_rank?" in error
