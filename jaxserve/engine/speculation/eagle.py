@@ -13,6 +13,8 @@ from jaxserve.runner.eagle import HeadRunner, Reading
 from jaxserve.runner.runner import Runner
 from jaxserve.scheduler import Sequence
 
+HALF_LIFE = 120.0  # seconds. A head's record varies little with the text, and every new try reads what it has missed.
+
 Part = tuple[Sequence, Reading]
 
 
@@ -22,7 +24,7 @@ class EagleDrafter(SeatedDrafter):
     _model: Runner
 
     def __init__(self, head: HeadRunner, taps: tuple[int, ...], cost: float) -> None:
-        super().__init__(head.shapes, cost)
+        super().__init__(head.shapes, cost, HALF_LIFE)
         self._head, self.taps = head, taps
 
     def attach(self, runner: Runner) -> None:

@@ -19,12 +19,13 @@ PRIOR_TOKENS = 8  # the weight of what is assumed, beside a record
 
 @dataclass(slots=True)
 class Record:
+    half_life: float
     hits: float = 0.0
     tries: float = 0.0
     at: float = 0.0
 
     def add(self, hits: int, tries: int) -> None:
-        fading = 0.5 ** (((now := time.monotonic()) - self.at) / HALF_LIFE)
+        fading = 0.5 ** (((now := time.monotonic()) - self.at) / self.half_life)
         self.hits, self.tries, self.at = self.hits * fading + hits, self.tries * fading + tries, now
 
     def rate(self, assumed: float) -> float:
@@ -43,12 +44,12 @@ class Seat:
 
 
 class SeatedDrafter(Drafter):
-    def __init__(self, shapes: Shapes, cost: float) -> None:
+    def __init__(self, shapes: Shapes, cost: float, half_life: float = HALF_LIFE) -> None:
         self._shapes, self.cost = shapes, cost
         self._pool = PagePool(shapes.num_pages, shapes.page_size, caching=False)
         self._slots = list(range(shapes.max_sequences))
         self._seats: dict[Sequence, Seat] = {}
-        self._overall = Record()
+        self._overall = Record(half_life)
         self._records: WeakKeyDictionary[Sequence, Record] = WeakKeyDictionary()
 
     def outlook(self, sequence: Sequence, most: int) -> Outlook:
@@ -58,7 +59,7 @@ class SeatedDrafter(Drafter):
         seat, most = self._seats.get(sequence), min(most, self._shapes.max_model_len - sequence.length)
         if not self._has_room(sequence, most):
             return Outlook([])
-        rate = self._records.setdefault(sequence, Record()).rate(self._overall.rate(HOPE))
+        rate = self._records.setdefault(sequence, Record(HALF_LIFE)).rate(self._overall.rate(HOPE))
         return Outlook([rate] * most, max(sequence.length - 2 - (seat.read if seat else 0), 0))
 
     def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:
