@@ -37,7 +37,7 @@ lint: $(VENV)/.installed-dev
 
 # Needs uv. Run it after changing the dependencies in pyproject.toml.
 constraints:
-	uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --extra dev --extra cuda --extra notebooks \
+	uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --extra dev --extra assistant --extra browser --extra cuda --extra notebooks \
 		--no-header --no-annotate --output-file constraints.txt
 
 $(BIN)/python:
@@ -51,6 +51,6 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/python
 
 # With the CUDA plugin, the tests can lower GPU kernels without a GPU.
 $(VENV)/.installed-dev: $(SOURCES) | $(BIN)/python
-	$(PIP) --editable ".[dev$(if $(GPU),$(COMMA)cuda)]"
+	$(PIP) --editable ".[dev,assistant,browser$(if $(GPU),$(COMMA)cuda)]"
 	$(if $(LINUX),$(PIP) --no-deps jax-cuda13-plugin)
 	touch $(VENV)/.installed $@

@@ -29,6 +29,7 @@ class Call:
     request_id: str = ""  # once it is known
     cache_control: str = ""
     caller: Caller = Caller()
+    user: str = ""  # the end user that the caller names
     headers: dict[str, str] = field(default_factory=dict)  # for the reply
 
     @property
@@ -47,6 +48,11 @@ def current() -> Call:
 def act_for(caller: Caller) -> None:
     """For the rest of the task."""
     _current.set(replace(current(), caller=caller))
+
+
+def name_user(user: str) -> None:
+    """For the rest of the task."""
+    _current.set(replace(current(), user=user))
 
 
 def tenant() -> str:

@@ -1,7 +1,7 @@
 """Both ports over one gate. They answer health checks from the start, and requests once a backend is given."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from starlette.routing import BaseRoute
@@ -54,8 +54,10 @@ class Server:
         layers: Sequence[Layer] = (),
         access: Access | None = None,
         store: Store | None = None,
+        responses: Callable[[Gate, Store], Responses] = Responses,
+        open_paths: Collection[str] = (),
     ) -> None:
-        """The last five are for a layer above. Each of `rpcs` gives a gRPC service's descriptor and its servicer."""
+        """The last seven are for a layer above. Each of `rpcs` gives a gRPC service's descriptor and its servicer."""
         access, identity = access or OneKey(api_key), network.read_identity(ssl_certfile, ssl_keyfile)
         if port == grpc_port != 0:
             raise ConfigError(f"port and grpc_port are both {port}; give each its own")
@@ -66,10 +68,13 @@ class Server:
         self.metrics = Metrics(Targets(goodput_ttft, goodput_tpot), lambda: self.gate)
         self._observer = Observer(self.metrics)
         self.gate: Gate = Gate([*layers, self._observer.watch])
-        self.origins, self.responses = origins.parse(allowed_origins), Responses(self.gate, store or MemoryStore())
-        routes = create_app(self.gate, self.metrics.registry, access, self.origins, certified=roots is not None)
+        self.origins, self.responses = origins.parse(allowed_origins), responses(self.gate, store or MemoryStore())
+        routes = create_app(
+            self.gate, self.metrics.registry, access, self.origins, certified=roots is not None, open_paths=open_paths
+        )
         self._services: list[Service] = [self.responses, *(make(self.gate) for make in services)]
-        routes.router.routes += [each for service in self._services for each in service.routes()]
+        self.routes = routes.router.routes
+        self.routes += [each for service in self._services for each in service.routes()]
         self.app = app = calls.HttpCalls(routes, self._observer.refused)
         self._http = HttpServer(app, self.host, port, certfile=ssl_certfile, keyfile=ssl_keyfile, ca=ssl_ca_certs)
         try:

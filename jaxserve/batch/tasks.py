@@ -22,8 +22,9 @@ from jaxserve.protocol import (
     checks,
     limits,
 )
+from jaxserve.protocol.images import images_of
 from jaxserve.protocol.outputs import RequestOutput
-from jaxserve.protocol.prompts import conversation
+from jaxserve.protocol.prompts import Conversation, conversation
 from jaxserve.protocol.window import complete
 
 ENCODED_AT_ONCE = 64
@@ -84,9 +85,9 @@ class RowTask:
 
     async def _generate(self, row: Row) -> Result:
         sampling = self._sampling(row)
-        ids, turn = await self._prompt(row.values)
+        ids, chat = await self._prompt(row.values)
         ids = options.fitted(ids, self._settings.truncate_prompt_tokens, sampling, self._info)
-        output = await self._complete(row, ids, sampling, turn)
+        output = await self._complete(row, ids, sampling, chat.turn if chat else None, chat)
         first, own = output.outputs[0], dict[str, Any]()
         if "n" in row.values or "n" in (self._settings.sampling or ()):
             own["samples"] = [{"text": each.text, "finish_reason": each.finish_reason} for each in output.outputs]
@@ -111,11 +112,11 @@ class RowTask:
             raise InvalidRequest(
                 f"model {self._info.model!r} scores a prompt and a completion; a query needs a reranker"
             )
-        ids, turn = await self._prompt(row.values)
+        ids, chat = await self._prompt(row.values)
         start = 1
         if "completion" in row.values:
             completion = checks.text("completion", row.values["completion"], limits.MAX_PROMPT_CHARS)
-            if turn or "prompt" not in row.values:
+            if chat or "prompt" not in row.values:
                 whole = [*ids, *await self._backend.tokenize(completion, add_special_tokens=False)]
             else:  # a token can span the two
                 whole = await self._backend.tokenize(row.values["prompt"] + completion)
@@ -123,7 +124,7 @@ class RowTask:
         kept = options.fitted(ids, self._settings.truncate_prompt_tokens, _SCORING, self._info)
         if (start := max(start - (len(ids) - len(kept)), 1)) >= len(kept):
             raise InvalidRequest("there is no token to score, since the first has none before it")
-        output = await self._complete(row, kept, _SCORING, None)
+        output = await self._complete(row, kept, _SCORING, None, chat)
         scored = zip(kept[start:], (output.prompt_logprobs or ())[start:], strict=True)
         score = 0.0
         for token, entries in scored:  # `sum` rounds differently from Python 3.12 on
@@ -160,7 +161,7 @@ class RowTask:
                 shared = {name: value for name, value in shared.items() if name not in same}
         return sampling_params(shared | {"seed": row.seed(self._settings.seed)} | own)
 
-    async def _prompt(self, values: dict[str, Any]) -> tuple[Sequence[int], Turn | None]:
+    async def _prompt(self, values: dict[str, Any]) -> tuple[Sequence[int], Conversation | None]:
         settings, prompt = self._settings, values.get("prompt")
         messages = prompt if isinstance(prompt, list) else values.get("messages")
         if messages is None and prompt is not None:
@@ -180,11 +181,16 @@ class RowTask:
         if settings.system is not None and messages[0].get("role") not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": settings.system})
         given = conversation(messages, **{name: values[name] for name in CHAT if name in values})
-        return await self._backend.tokenize(given.chat), given.turn
+        return await self._backend.tokenize(given.chat), given
 
-    async def _complete(self, row: Row, ids: Sequence[int], params: SamplingParams, turn: Turn | None) -> RequestOutput:
+    async def _complete(
+        self, row: Row, ids: Sequence[int], params: SamplingParams, turn: Turn | None, chat: Conversation | None
+    ) -> RequestOutput:
+        images = images_of(chat.chat) if chat else ()
         label = row.id[: limits.MAX_NAME_CHARS]
-        request = Request(ids, params, request_id=label, priority=self._priority, stream=False, turn=turn)
+        request = Request(
+            ids, params, request_id=label, priority=self._priority, stream=False, turn=turn, images=images
+        )
         request.check_fits(self._info.vocab_size, self._info.max_model_len)
         return await complete(self._backend, request, None)
 

@@ -20,7 +20,7 @@ from jaxserve.protocol import (
     TokenLogprobs,
 )
 from jaxserve.protocol.events import MIN_LOGPROB
-from jaxserve.protocol.step import NO_ADAPTER, ChunkResult, Score
+from jaxserve.protocol.step import NO_ADAPTER, ChunkResult, Score, Supplied
 from jaxserve.scheduler import Sequence
 from jaxserve.text import TextStream, Tokenizer
 from jaxserve.text.guide import Ahead, Guide
@@ -98,6 +98,11 @@ class Generation:
     def begun(self) -> bool:
         """Whether the model has given it a token."""
         return len(self._times) == 3
+
+    def supply(self, embeddings: tuple[Supplied, ...]) -> None:
+        """Before it is submitted, or looked up in any cache."""
+        for sample in self.samples:
+            sample.sequence.supplied = embeddings
 
     def constrain(self, matcher: "LLMatcher", info: ModelInfo, *, jumps: bool) -> None:
         """Before it is submitted. Forced tokens are not scored, so a request for log-probabilities draws each."""

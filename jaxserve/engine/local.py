@@ -35,6 +35,7 @@ from jaxserve.protocol import (
     Stats,
     tracing,
 )
+from jaxserve.protocol.step import Supplied
 from jaxserve.protocol.window import within
 from jaxserve.runner import devices
 from jaxserve.text.grammar import Grammars
@@ -70,6 +71,11 @@ class LocalEngine(Tokenizing, Changing):
             parts = launch.start_on_hosts(config, source, group)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(drafter.close)
+            self._sight = None
+            if source and source.open_sight and not several_hosts:  # first, since the KV cache takes what is left
+                devices.reserve(config.gpu_memory_utilization)
+                self._sight = source.open_sight()
+                on_failure.callback(self._sight.close)
             self.tiers = open_tiers(config)
             if self.tiers:
                 on_failure.callback(self.tiers.close)
@@ -111,7 +117,7 @@ class LocalEngine(Tokenizing, Changing):
 
     def handover(self, request: Request) -> Handover | None:
         """For moving the pages of this request's prompt to or from another replica, as `kv_role` allows."""
-        if not self._config.kv_role or not self.tiers:
+        if not self._config.kv_role or not self.tiers or request.images:
             return None
         request.check_fits(self._info.vocab_size, self._info.max_model_len)
         parts = self.parts
@@ -130,6 +136,8 @@ class LocalEngine(Tokenizing, Changing):
 
     def close(self) -> None:
         self._stop()
+        if self._sight:
+            self._sight.close()
 
     @property
     def layout(self) -> Layout:
@@ -148,6 +156,7 @@ class LocalEngine(Tokenizing, Changing):
         """If the weights or its adapter change while it is prepared, it is prepared again. Most never yield here."""
         tools = request.turn and request.turn.tools
         async with within(request.timeout):
+            supplied = await self._look_at(request) if request.images else ()
             while True:
                 if updating := self._updating:
                     await asyncio.wrap_future(updating)
@@ -155,6 +164,7 @@ class LocalEngine(Tokenizing, Changing):
                 info, loaded = self._info, self._adapters
                 version = version_for(request, info, loaded)
                 generation = Generation(request, version.info, self._tokenizer, version.place)
+                generation.supply(supplied)
                 if tools or request.sampling.structured_outputs or any(request.output_token_ids):
                     await asyncio.wrap_future(COMPILES.submit(self._prepare, generation))
                 if self.tiers:
@@ -169,6 +179,12 @@ class LocalEngine(Tokenizing, Changing):
                         self._loop.submit(generation)
                         return generation, events
                 request.check_fits(self._info.vocab_size, self._info.max_model_len)  # a new layout may hold less
+
+    async def _look_at(self, request: Request) -> tuple[Supplied, ...]:
+        if not self._sight:
+            where = " on several hosts" * self._info.sees_images
+            raise InvalidRequest(f"model {self._info.model!r} takes only text{where}; leave out the images")
+        return await self._sight.supply(request)
 
     def _adopt(self, config: EngineConfig, parts: Parts) -> None:
         super()._adopt(config, parts)

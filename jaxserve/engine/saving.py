@@ -23,6 +23,7 @@ from jaxserve.models import loading
 from jaxserve.models.atomic_folder import atomic_folder
 from jaxserve.models.checkpoint import DTYPES, Checkpoint
 from jaxserve.models.decoder import CausalLM, split_model
+from jaxserve.models.families import idefics
 from jaxserve.models.in_memory import Rename
 from jaxserve.models.orbax_checkpoint import FORMAT, MANIFEST, NAME, VERSION, WEIGHTS, read_manifest, reason_of
 from jaxserve.models.packed import Packing
@@ -66,6 +67,7 @@ def save(
     """What could not be served is not written, and the output is checked before weights are downloaded."""
     if dtype is not None and not (isinstance(dtype, str) and dtype in STORED_DTYPES):
         raise ConfigError(f"dtype must be one of {', '.join(STORED_DTYPES)}, got {dtype!r:.80}")
+    idefics.refuse(model.settings, "a converted checkpoint")
     target = _target(output)
     settings = EngineConfig(str(target), quantization=quantization)
     open_source(replace(settings, quantization=None, load_format="dummy"), model)

@@ -11,15 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.engine.config import EngineConfig
+from jaxserve.media.pictures import PLACE
+from jaxserve.media.sight import PREPROCESSOR, PROCESSOR, Sight, Vision
 from jaxserve.models import families, hub, loading, peft, published, quantization
 from jaxserve.models.checkpoint import WEIGHT_FILES, Checkpoint, Safetensors
 from jaxserve.models.config import ModelConfig, read_json
 from jaxserve.models.decoder import CausalLM, split_model
+from jaxserve.models.families import idefics
 from jaxserve.models.orbax_checkpoint import MANIFEST, WEIGHTS, OrbaxCheckpoint, refuse_if_foreign
 from jaxserve.models.packed import Packed
 from jaxserve.models.quantization import Quantization
 from jaxserve.protocol import ConfigError
 from jaxserve.text import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from jaxserve.text.tokenizer import ImagePlaces
 from jaxserve.text.turns import Parsers
 from sharding import Layout
 
@@ -40,6 +44,7 @@ class ModelSource:
     tokenizer: Tokenizer
     eos_token_ids: tuple[int, ...]
     open_weights: Callable[[Sequence[loading.Recipe]], Weights]  # fetches them, and checks them against the recipes
+    open_sight: Callable[[], Sight] | None = None  # loads its vision tower
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,9 @@ def find(model: str, revision: str | None, edit: Callable[[dict[str, Any]], dict
 
     `edit` changes what its config.json is taken to say.
     """
-    folder = hub.fetch(model, revision, [CONFIG, GENERATION_CONFIG, MANIFEST, *TOKENIZER_FILES])
+    folder = hub.fetch(
+        model, revision, [CONFIG, GENERATION_CONFIG, MANIFEST, PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES]
+    )
     ours = OrbaxCheckpoint(folder) if os.path.lexists(folder / MANIFEST) else None
     if not ours and not (folder / CONFIG).exists():
         refuse_if_foreign(folder)
@@ -89,9 +96,17 @@ def open_source(config: EngineConfig, given: Unloaded | None = None) -> ModelSou
     dummy, found = config.load_format == "dummy", given or find(config.model, config.revision)
     model, required = as_held(config, found), found.needs_tokenizer and not dummy
     parsers = Parsers(config.tool_call_parser, config.reasoning_parser, config.enable_auto_tool_choice)
+    folder, dtype = found.tokenizer_folder, _dtype(config.dtype, found.settings)
+    vision = Vision.read(folder, found.settings, model.hidden_size) if idefics.sees(found.settings) else None
+    places = vision and ImagePlaces(PLACE, vision.tiling.prompt, vision.identity)
     tokenizer = load_tokenizer(
-        found.tokenizer_folder, chat_template=config.chat_template, required=required, parsers=parsers
+        folder, chat_template=config.chat_template, required=required, parsers=parsers, images=places
     )
+
+    def open_sight() -> Sight:
+        assert vision
+        recipes, _ = split_model(CausalLM(model, Layout(), 1))
+        return Sight(vision, None if dummy else found.open_checkpoint(recipes), dtype, config.kernels)
 
     def open_weights(recipes: Sequence[loading.Recipe]) -> Weights:
         if dummy:
@@ -100,7 +115,7 @@ def open_source(config: EngineConfig, given: Unloaded | None = None) -> ModelSou
         return Weights(loading.reader(checkpoint), checkpoint.identity)
 
     eos_token_ids = eos_token_ids_of(found, tokenizer, model.vocab_size)
-    return ModelSource(model, _dtype(config.dtype, found.settings), tokenizer, eos_token_ids, open_weights)
+    return ModelSource(model, dtype, tokenizer, eos_token_ids, open_weights, open_sight if vision else None)
 
 
 def configure(config: EngineConfig, settings: dict[str, Any]) -> ModelConfig:

@@ -111,7 +111,7 @@ def start(
     device = layout.mesh.devices.flat[0]
     hosts.agree(lambda: _hardware(layout, chosen))
     shapes = choose_shapes(config, model_config, layout, chosen.page_size, on_cpu=device.platform == "cpu")
-    shapes = replace(shapes, eos_token_ids=source.eos_token_ids, taps=taps)
+    shapes = replace(shapes, eos_token_ids=source.eos_token_ids, taps=taps, images=bool(source.open_sight))
     recipes, assemble = split_model(CausalLM(model_config, layout, shapes.max_model_len))
     recipes = adapters.ungated(recipes) if shapes.adapters else recipes
     weights, kept = source.open_weights(recipes), restart.open_cache(config.restart_cache, config.restart_cache_gb)
@@ -235,6 +235,7 @@ def _describe(config: EngineConfig, source: ModelSource, programs: Programs, wei
         num_pages=shapes.shards * shapes.num_pages,
         max_num_seqs=shapes.shards * shapes.max_sequences,
         prefix_caching=config.enable_prefix_caching,
+        sees_images=shapes.images,
     )
 
 

@@ -34,6 +34,10 @@ def stage(weights: Any, rename: Rename, config: EngineConfig, parts: Parts) -> S
     """`weights` is a folder, a hub id, or arrays as `LLM.from_weights` takes them."""
     assert parts.resident is not None
     served, model = parts.resident, parts.runner.executor.programs.model
+    if served.open_sight:
+        raise ConfigError(
+            "update_weights would leave the vision tower as it is; start a new engine for the new weights"
+        )
     if not isinstance(weights, str | os.PathLike):
         arrays = InMemory(leaves_of(weights, rename), parts.recipes, served.config)
         checkpoint = published.view(arrays, served.config.encodings, loading.tensors(parts.recipes))

@@ -17,6 +17,7 @@ class Weightless(Tokenizing):
             vocab_size=source.config.vocab_size,
             eos_token_ids=source.eos_token_ids,
             prefix_caching=False,
+            sees_images=bool(source.open_sight),
             **dict.fromkeys(("fingerprint", "dtype", "kernels", "determinism", "mesh", "device"), ""),  # type: ignore[arg-type]
             **dict.fromkeys(("page_size", "num_pages", "max_num_seqs"), 1),  # type: ignore[arg-type]
         )

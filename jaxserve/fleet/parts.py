@@ -51,8 +51,8 @@ class Parts:
         self.invitations = lane.Invitations()
         self._tasks: list[asyncio.Task[None]] = []
 
-    def server(self, *, services: Any = (), rpcs: Any = (), **ports: Any) -> Server:
-        """`ports` are `Server`'s keywords."""
+    def server(self, *, services: Any = (), rpcs: Any = (), layers: Any = (), **ports: Any) -> Server:
+        """All are `Server`'s keywords."""
         store = SharedStore(RedisLogs(self.redis, "responses", QUOTA_BYTES, 0)) if self.redis else None
         if not store and self.policies.current.has_tenants:  # so that each has a quota of its own
             store = SharedStore(logs := MemoryLogs(QUOTA_BYTES, 0))
@@ -61,7 +61,7 @@ class Parts:
             **ports,
             services=[*services, lambda _: self],
             rpcs=[*rpcs, lambda _: (admin.SERVICE, self.admin)],
-            layers=[self.meter.layer],
+            layers=[self.meter.layer, *layers],
             access=Keys(self.policies, ports.get("api_key"), self.invitations.open),
             store=store,
         )
@@ -147,7 +147,8 @@ class ReplicaParts(Parts):
             return self._service
 
         ports["services"] = [*ports.get("services", ()), service]
-        return super().server(**ports, rpcs=[lambda _: (dialing.SERVICE, self._service)])
+        ports["rpcs"] = [*ports.get("rpcs", ()), lambda _: (dialing.SERVICE, self._service)]
+        return super().server(**ports)
 
     def status(self) -> Json:
         infos = [info for info in self._gate.catalog.infos().values() if not info.parent]

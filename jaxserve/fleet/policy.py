@@ -3,7 +3,7 @@
 import functools
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
 import yaml
@@ -36,13 +36,14 @@ def _url(url: str) -> str:
 Name = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_CHARS)]
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Key = Annotated[str, AfterValidator(_hashed)]
+Form = TypeVar("Form", bound=BaseModel)
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Features(_Strict):
+class Features(Strict):
     response_cache: bool = True
     resumable_streams: bool = True
     fallback: bool = True
@@ -51,7 +52,7 @@ class Features(_Strict):
     prefill_handover: bool = True
 
 
-class Tier(_Strict):
+class Tier(Strict):
     """0 stands for no limit."""
 
     requests_per_minute: Count = 0
@@ -64,12 +65,12 @@ class Tier(_Strict):
     features: Features = Features()
 
 
-class Tenant(_Strict):
+class Tenant(Strict):
     tier: Name = ""
     keys: list[Key] = []
 
 
-class Issuer(_Strict):
+class Issuer(Strict):
     issuer: Annotated[str, Field(min_length=1, max_length=128)]
     audience: Name
     jwks_uri: Annotated[str, AfterValidator(_url)] = ""
@@ -89,12 +90,12 @@ class Issuer(_Strict):
         return f"{self.issuer}#" if self.tenant_prefix is None else self.tenant_prefix
 
 
-class Source(_Strict):
+class Source(Strict):
     address: Annotated[str, AfterValidator(_address)]
     region: Name = ""
 
 
-class Rule(_Strict):
+class Rule(Strict):
     model: Name
     max_prompt_tokens: Count = 0
     max_tokens: Count = 0
@@ -102,7 +103,7 @@ class Rule(_Strict):
     structured_outputs: bool = False
 
 
-class Route(_Strict):
+class Route(Strict):
     split: dict[Name, Annotated[float, Field(ge=0, le=10**9)]] = {}
     rules: list[Rule] = []
     fallback: Annotated[list[Name], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = []
@@ -114,7 +115,7 @@ class Route(_Strict):
         return self
 
 
-class Policy(_Strict):
+class Policy(Strict):
     tiers: dict[Name, Tier] = {}
     tenants: dict[Name, Tenant] | None = None
     oidc: list[Issuer] = []
@@ -155,19 +156,22 @@ class Policy(_Strict):
         return {name: tier.model_copy(update={"features": features[name]}) for name, tier in tiers.items()}
 
 
-def read(path: str) -> bytes:
+def read(path: str, what: str = "the policy") -> bytes:
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read the policy {path}: {error.strerror}") from None
+        raise ConfigError(f"cannot read {what} {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise ConfigError(f"the policy {path} is over {MAX_BYTES} bytes; use `oidc` for so many tenants")
+        raise ConfigError(f"{what} {path} is over {MAX_BYTES} bytes; use `oidc` for so many tenants")
     return data
 
 
 def parse(data: bytes, path: str) -> Policy:
-    """No message quotes a value, which could be a key that was pasted in place of its hash."""
+    return validated(Policy, document(data, path, "`tenants` and `routes`"), path)
+
+
+def document(data: bytes, path: str, keys: str) -> dict[str, Any]:
     try:
         values = _Reader(data, path).document()
     except yaml.MarkedYAMLError as error:
@@ -176,14 +180,21 @@ def parse(data: bytes, path: str) -> Policy:
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if not isinstance(values, dict):
-        raise ConfigError(f"{path} must hold one YAML mapping, with keys such as `tenants` and `routes`")
+        raise ConfigError(f"{path} must hold one YAML mapping, with keys such as {keys}")
+    return values
+
+
+def validated(form: type[Form], values: Any, path: str) -> Form:
+    """No message quotes a value, which could be a key that was pasted in place of its hash."""
     try:
-        return Policy.model_validate(values)
+        return form.model_validate(values)
     except ValidationError as errors:
         first = errors.errors()[0]
         told = {"extra_forbidden": "is not a known key", "model_type": "must be a mapping; write {} for an empty one"}
         fault = told.get(first["type"]) or first["msg"].removeprefix("Value error, ")
-        raise ConfigError(f"{path}: {'.'.join(str(part)[:80] for part in first['loc']) or 'policy'}: {fault}") from None
+        raise ConfigError(
+            f"{path}: {'.'.join(str(part)[:80] for part in first['loc']) or form.__name__.lower()}: {fault}"
+        ) from None
 
 
 class _Reader:

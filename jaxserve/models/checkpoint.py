@@ -20,7 +20,8 @@ from pallas_kernels.quantized.form import Quantized, Scheme
 
 INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX)
-TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?=embed_tokens|layers|norm)")  # beside a vision tower
+# Its place beside a vision tower.
+TEXT_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?(?=embed_tokens|layers|norm)")
 SLAB_BYTES = 2**25
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),

@@ -18,6 +18,7 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    literal: bool = field(default=False, repr=False)  # text that spells a special token stays text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,7 @@ class ModelInfo:
     lora_rank: int = 0
     tenant: str = ""  # if set, nobody else can use or see it
     versioned: bool = False  # an adapter, or weights that were swapped in: no output moves to or from other weights
+    sees_images: bool = False
 
     @property
     def base(self) -> str:

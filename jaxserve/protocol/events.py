@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from jaxserve.protocol.turn import MessageDelta
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "content_filter"]
 MIN_LOGPROB = -9999.0  # stands for a masked token's -inf, which JSON cannot hold
 
 

@@ -14,6 +14,7 @@ from jaxserve.protocol import blocking, checks, limits
 from jaxserve.protocol.backend import Backend, Chat, ModelInfo, TokenizerInfo
 from jaxserve.protocol.errors import InvalidRequest, Unavailable
 from jaxserve.protocol.events import Event
+from jaxserve.protocol.images import inlined
 from jaxserve.protocol.live import LoRARequest
 from jaxserve.protocol.outputs import RequestOutput, add_event, empty_output, snapshot
 from jaxserve.protocol.pooling import AsyncPooling, Pooling
@@ -150,7 +151,7 @@ class AsyncFrontend(AsyncPooling):
         if not isinstance(given, Chat):
             checks.text("the prompt", given, limits.MAX_PROMPT_CHARS)
         add = checks.flag("add_special_tokens", add_special_tokens)
-        return await self.backend.tokenize(given, add_special_tokens=add)
+        return await self.backend.tokenize(inlined(given) if isinstance(given, Chat) else given, add_special_tokens=add)
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         skip = checks.flag("skip_special_tokens", skip_special_tokens)

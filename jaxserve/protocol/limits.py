@@ -17,3 +17,5 @@ MAX_GRAMMAR_RULES = 2000  # llguidance recurses along a chain of rules, and its 
 MAX_SCHEMA_NESTING = 100
 MAX_CHOICES = 10_000
 MAX_REPLY_ENTRIES = 1_000_000  # tokens and log-probabilities in one reply; so many fit one gRPC message
+MAX_IMAGES = 64  # in one request
+MAX_IMAGE_BYTES = 20 * 2**20  # of all their files

@@ -8,6 +8,7 @@ from typing import Any
 from jaxserve.protocol import checks, limits
 from jaxserve.protocol.backend import Backend, Chat, ModelInfo
 from jaxserve.protocol.errors import InvalidRequest
+from jaxserve.protocol.images import images_of, inlined
 from jaxserve.protocol.live import LoRARequest
 from jaxserve.protocol.request import Request
 from jaxserve.protocol.sampling import SamplingParams
@@ -44,12 +45,12 @@ class Draft:
     async def prepare(self, backend: Backend, info: ModelInfo, *, stream: bool) -> tuple[Request, str | None]:
         """The request, known to fit the model, and its prompt's text if it was given as text."""
         given = {"prompt": self.prompt} if isinstance(self.prompt, str) else self.prompt
-        text, salt, turn = None, self.cache_salt, None
+        text, salt, turn, chat = None, self.cache_salt, None, None
         ids: Any
         if isinstance(given, Chat):
             given = Conversation(given, _turn(given.tools))
         if isinstance(given, Conversation):
-            ids, turn = await backend.tokenize(given.chat), given.turn
+            ids, turn = await backend.tokenize(chat := inlined(given.chat)), given.turn
         elif isinstance(given, Mapping) and "role" in given:
             raise InvalidRequest("the prompt is a chat message; pass a list of messages to chat()")
         elif isinstance(given, Mapping) and given.keys() <= _KEYS and given.keys() - {"cache_salt"}:
@@ -67,6 +68,7 @@ class Draft:
             cache_salt="" if salt is None else salt,
             stream=stream,
             turn=turn,
+            images=images_of(chat) if chat else (),
             adapter="" if self.lora_request is None else await _adapter(backend, self.lora_request),
         )
         if self.request_id is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from jaxserve.protocol import checks, limits
 from jaxserve.protocol.errors import InvalidRequest
+from jaxserve.protocol.images import Image, check_images
 from jaxserve.protocol.sampling import INT32_MAX, SamplingParams
 from jaxserve.protocol.turn import Turn
 
@@ -31,6 +32,7 @@ class Request(checks.Checked):
     tenant: str = ""  # a server sets these two from the caller's credentials
     weight: float = 1.0
     adapter: str = ""  # the name of a LoRA adapter that the engine has loaded
+    images: Sequence[Image] = ()  # whose places the prompt holds, in order
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, SamplingParams):
@@ -47,6 +49,7 @@ class Request(checks.Checked):
             "idempotency_key": checks.text("idempotency_key", self.idempotency_key, 2 * limits.MAX_NAME_CHARS),
             "tenant": checks.text("tenant", self.tenant, limits.MAX_NAME_CHARS),
             "adapter": checks.text("adapter", self.adapter, limits.MAX_NAME_CHARS),
+            "images": check_images(self.images) if self.images else (),
             "weight": checks.number("weight", self.weight, *limits.WEIGHTS),
             "timeout": None if self.timeout is None else checks.number("timeout", self.timeout, 0, math.inf),
         }

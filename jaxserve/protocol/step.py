@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxserve.protocol.sampling import SamplingParams
 
 FROM_SLOT = -1  # in place of a position or a token: take it from the sequence's slot on the device
+FROM_HIDDEN = -2  # in place of a token: its embedding has been put into the state
 NO_ADAPTER = -1
 NOT_FINITE = -1  # in place of a sampled token: the logits held NaN or infinity
 
@@ -24,6 +25,18 @@ class Admission(NamedTuple):
     adapter: int = NO_ADAPTER  # its place on the device
 
 
+class Supplied(NamedTuple):
+    """Embeddings that stand in for some tokens' own: an image's."""
+
+    positions: Any  # an ascending array
+    rows: Any  # float32 [positions, hidden]
+    name: bytes  # a hash of what they were made from
+
+    def within(self, start: int, stop: int) -> "Supplied":
+        own = slice(*self.positions.searchsorted([start, stop]))
+        return Supplied(self.positions[own], self.rows[own], self.name)
+
+
 class Chunk(NamedTuple):
     """One sequence's part in a step."""
 
@@ -36,6 +49,7 @@ class Chunk(NamedTuple):
     targets: Sequence[int] = ()  # prompt tokens to score
     first_scoring_row: int = 0  # the row of the chunk whose logits score the first target
     drafts: int = 0  # its last so many tokens are guesses: a token is drawn before each of them too
+    supplied: Sequence[Supplied] = ()
 
     @property
     def draws(self) -> int:

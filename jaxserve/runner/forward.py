@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxserve.models.decoder import AttentionSpec, CausalLM
 from jaxserve.models.latent import AttendLatents
 from jaxserve.models.layers import Attend, Pass
-from jaxserve.protocol.step import FROM_SLOT
+from jaxserve.protocol.step import FROM_HIDDEN, FROM_SLOT
 from jaxserve.runner import adapters, taps
 from jaxserve.runner.packing import Batch
 from jaxserve.runner.shapes import Shapes
@@ -28,6 +28,8 @@ def forward(model: CausalLM, run: Pass, state: State, batch: Batch, shapes: Shap
     """
     state, ids, located = _locate(state, batch, shapes.page_size)
     x = model.embed(run, ids)
+    if shapes.images:
+        x = jnp.where((ids == FROM_HIDDEN)[:, None], state.hidden[: len(x)], x)
     if state.in_pipeline:
         state, x, located = _own_stage(run.layout, state, x, located)
     run, destinations = replace(run, rows=located.query_starts[-1]), located.destinations

@@ -90,6 +90,7 @@ class Programs:
             *([("read_load", 1)] if self.state.expert_load else []),
             *([("set_adapter", 1), ("choose_adapter", 1)] if shapes.adapters else []),
             *(("read_taps", tokens) for tokens in shapes.token_buckets if shapes.taps),
+            *(("set_inputs", tokens) for tokens in shapes.token_buckets if shapes.images),
         ]
 
     def compile(self, keys: Sequence[Key]) -> dict[Key, Compiled]:
@@ -122,6 +123,7 @@ class Programs:
         batch, rows = host(shapes.shards, packing.packed_size(shapes, size)), host(shapes.shards, size, len(COLUMN))
         mask = host(shapes.shards, size, -(-shapes.vocab_size // 32), dtype=np.uint32)
         history = host(shapes.vocab_size), host(bias), host(bias, dtype=np.float32)
+        embeddings = host(shapes.shards, size, self.state.hidden.shape[1], dtype=np.float32)
         page_spec = layout.spec(*slots.PAGE_AXES)
         page = [self._placed(c.update(shape=(c.shape[0], 1, *c.shape[2:])), page_spec) for c in self.state.caches]
         layer = (adapters.layer_shapes(target, shapes.adapter_rank) for target in self._targets().values())
@@ -133,6 +135,7 @@ class Programs:
             "sample_with_extras": (self._sample, [rows, mask], everywhere),
             "set_pages": (changing(slots.set_pages), [host(4, size)], None),
             "set_history": (changing(slots.set_history), [host(), host(), *history], None),
+            "set_inputs": (changing(slots.set_inputs), [embeddings], None),
             "set_adapter": (self._set_adapter, [host(), *adapter_layer], None),
             "choose_adapter": (changing(slots.choose_adapter), [host(), host(), host()], None),
             "read_taps": (self._read_taps, [host(), host(size)], everywhere),

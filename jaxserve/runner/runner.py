@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxserve.protocol.step import FROM_SLOT, NO_ADAPTER, Admission, StepPlan
+from jaxserve.protocol.step import FROM_HIDDEN, FROM_SLOT, NO_ADAPTER, Admission, StepPlan
 from jaxserve.runner import packing, rows
 from jaxserve.runner.executor import Executor
 from jaxserve.runner.expert_load import ExpertLoad
@@ -50,7 +50,7 @@ class Runner:
         """Queues a step. `masks` is called once the forward pass is under way, so the host's work overlaps it."""
         for admission in plan.admissions:
             self._admit(admission)
-        slots, _, token_ids, _, _, samples, _, _, drafts = zip(*plan.chunks, strict=True)
+        slots, _, token_ids, _, _, samples, _, _, drafts, _ = zip(*plan.chunks, strict=True)
         draws = tuple(map(operator.add, samples, drafts))
         step = Launched(plan, self._seating(slots, tuple(map(len, token_ids)), draws), draws, masks, self._advance)
         if plan.repeats > 1:
@@ -118,11 +118,25 @@ class Runner:
     def _advance(self, entering: Launched | None = None) -> None:
         tokens = max([step.seating.bucket for step in (entering, *self._pipeline) if step])
         batch = self._pack(entering, tokens) if entering else packing.no_step(self.shapes, tokens)
+        if self.shapes.images and entering and any(chunk.supplied for chunk in entering.plan.chunks):
+            self._supply(entering, batch, tokens)
         self.executor.run(("forward", tokens), batch)
         self._pipeline.appendleft(entering)
         if step := self._pipeline.pop():
             step.scored = self._score_prompts(step)
             step.drawn = self._draw(step)
+
+    def _supply(self, step: Launched, batch: np.ndarray, tokens: int) -> None:
+        """Sends the step's supplied embeddings, and marks their tokens in `batch`, which begins with the ids."""
+        rows = np.zeros((self.shapes.shards, tokens, self.executor.hidden.shape[1]), np.float32)
+        for chunk, end in zip(step.plan.chunks, step.seating.ends, strict=True):
+            for each in chunk.supplied:
+                where = (
+                    chunk.slot // self.shapes.max_sequences,
+                    end - len(chunk.token_ids) + each.positions - chunk.start,
+                )
+                rows[where], batch[where] = each.rows, FROM_HIDDEN
+        self.executor.run(("set_inputs", tokens), rows)
 
     def _draw(self, step: Launched) -> Sampled:
         drawing, places, slots = self._drawing(step), step.seating.drawn_places, step.seating.drawn_slots

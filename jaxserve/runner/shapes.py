@@ -26,6 +26,7 @@ class Shapes:
     adapters: int = 0  # places for LoRA adapters
     adapter_rank: int = 0
     taps: tuple[int, ...] = ()  # the layers whose hidden states are kept for a drafter
+    images: bool = False  # whether embeddings can be supplied
 
     @property
     def max_pages(self) -> int:

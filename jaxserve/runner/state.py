@@ -115,6 +115,12 @@ def set_history(
     )
 
 
+def set_inputs(layout: Layout, state: State, rows: Array) -> State:
+    """Takes `[data shards, tokens, hidden]` for the next forward pass. The sampler is done with `hidden` by then."""
+    own = rows[layout.index("batch")].astype(state.hidden.dtype)
+    return state._replace(hidden=lax.dynamic_update_slice_in_dim(state.hidden, own, 0, 0))
+
+
 def choose_adapter(layout: Layout, state: State, shard: Array, slot: Array, place: Array) -> State:
     return state._replace(adapters=state.adapters.at[_own(layout, state, shard, slot)].set(place))
 

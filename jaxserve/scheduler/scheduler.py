@@ -362,7 +362,8 @@ class Scheduler:
         targets = sequence.tokens(first_unscored, end + 1) if sequence.unscored else []
         sequence.unscored -= len(targets)
         tokens = sequence.tokens(start, end)
-        return Chunk(sequence.slot, start, tokens, 0, (), end == sequence.length, targets, first_unscored - 1 - start)
+        chunk = Chunk(sequence.slot, start, tokens, 0, (), end == sequence.length, targets, first_unscored - 1 - start)
+        return chunk._replace(supplied=sequence.supplied_within(start, end)) if sequence.supplied else chunk
 
     def _name_pages(self, sequence: Sequence, tokens: int) -> None:
         while sequence.pages_named < tokens // self.pool.page_size:

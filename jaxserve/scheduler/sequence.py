@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxserve.protocol import Request
-from jaxserve.protocol.step import NO_ADAPTER, Admission
+from jaxserve.protocol.step import NO_ADAPTER, Admission, Supplied
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -22,6 +22,7 @@ class Sequence:
     unscored: int = 0  # prompt tokens, counted from the end, whose log-probabilities are still to be scheduled
     guided: bool = False  # the host sees each of its tokens before the next is drawn
     adapter: int = NO_ADAPTER  # its place on the device
+    supplied: tuple[Supplied, ...] = ()
     owner: Any = None  # the caller's; the scheduler does not look at it
 
     rank: tuple[int, int] = (0, 0)  # priority, then arrival; the lowest is served first
@@ -91,10 +92,16 @@ class Sequence:
         prompt = self.request.prompt_token_ids
         return [*prompt[start:stop], *self.output[max(start - len(prompt), 0) : max(stop - len(prompt), 0)]]
 
+    def supplied_within(self, start: int, stop: int) -> list[Supplied]:
+        return [part for each in self.supplied if len((part := each.within(start, stop)).positions)]
+
     def page_name(self, index: int, page_size: int) -> bytes:
         """A cryptographic hash, so that no caller can craft a prompt that reads another's pages."""
         while len(self.names) <= index:
             start = len(self.names) * page_size
             parent = self.names[-1] if self.names else self.namespace
-            self.names.append(hashlib.sha256(parent + array("i", self.tokens(start, start + page_size))).digest())
+            content = parent + array("i", self.tokens(start, start + page_size))
+            for each in self.supplied:  # the pages before an image are shared with any other
+                content += each.name * (start <= int(each.positions[0]) < start + page_size)
+            self.names.append(hashlib.sha256(content).digest())
         return self.names[index]

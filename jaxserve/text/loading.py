@@ -11,7 +11,7 @@ from jaxserve.protocol import ConfigError
 from jaxserve.text import files
 from jaxserve.text.sentencepiece_model import mark_spaces, read_sentencepiece
 from jaxserve.text.template import ChatTemplate
-from jaxserve.text.tokenizer import Tokenizer
+from jaxserve.text.tokenizer import ImagePlaces, Tokenizer
 from jaxserve.text.turns import DETECTED, Parsers
 
 _CONFIG = "tokenizer_config.json"
@@ -30,7 +30,12 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(
-    folder: Path, *, chat_template: str | None = None, required: bool = True, parsers: Parsers = DETECTED
+    folder: Path,
+    *,
+    chat_template: str | None = None,
+    required: bool = True,
+    parsers: Parsers = DETECTED,
+    images: ImagePlaces | None = None,
 ) -> Tokenizer:
     """`chat_template`, a template or a file's name, replaces the model's.
 
@@ -57,9 +62,9 @@ def load_tokenizer(
     if path.name == "tokenizer.model":  # a tokenizer.json says by itself what goes around a text
         _add_bos_and_eos(encoder, config, names)
     eos = encoder.token_to_id(names["eos_token"]) if "eos_token" in names else None
-    template = ChatTemplate(sources, names, origin)
+    template = ChatTemplate(sources, names, origin, sees_images=bool(images))
     try:
-        return Tokenizer(encoder, template, frozenset(() if eos is None else {eos}), parsers)
+        return Tokenizer(encoder, template, frozenset(() if eos is None else {eos}), parsers, images)
     except ConfigError:  # a ValueError too, but no fault of the file
         raise
     except ValueError as error:

@@ -1,15 +1,19 @@
 """Checks a chat, and rewrites OpenAI's forms of a message as the plain one that templates expect."""
 
+import itertools
 import json
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from jaxserve.protocol import Chat, InvalidRequest, checks, limits
+from jaxserve.protocol.images import is_image, is_remote, source_of
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+_IMAGE = f"image{uuid.uuid4().hex}"  # holds its place while a message is one string
 
 
-def template_variables(chat: Chat) -> dict[str, Any]:
+def template_variables(chat: Chat, sees_images: bool = False) -> dict[str, Any]:
     """A fresh copy made of JSON's types alone, so that a template can call no method of the caller's objects."""
     if not isinstance(chat, Chat):
         checks.refuse("chat", "a Chat", chat)
@@ -20,7 +24,7 @@ def template_variables(chat: Chat) -> dict[str, Any]:
     given = checks.items("messages", chat.messages, limits.MAX_MESSAGES)
     if not given:
         raise InvalidRequest("messages is empty; give at least one message")
-    messages = [_message(f"messages[{index}]", message, copy) for index, message in enumerate(given)]
+    messages = [_message(f"messages[{index}]", message, copy, sees_images) for index, message in enumerate(given)]
     tools = () if chat.tools is None else checks.items("tools", chat.tools, limits.MAX_MESSAGES)
     extra = copy.object("chat_template_kwargs", chat.chat_template_kwargs)
     for name in _RESERVED:
@@ -33,6 +37,18 @@ def template_variables(chat: Chat) -> dict[str, Any]:
         "tools": [copy.object(f"tools[{index}]", tool) for index, tool in enumerate(tools)] or None,
         "add_generation_prompt": chat.add_generation_prompt,
     }
+
+
+def in_parts(variables: dict[str, Any]) -> dict[str, Any]:
+    """With each message as a list of texts and images, which is what a vision model's template reads."""
+
+    def parts(content: str) -> list[dict[str, str]]:
+        listed: list[dict[str, str]] = []
+        for index, text in enumerate(content.split(_IMAGE)):
+            listed += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(text or not content)
+        return listed
+
+    return variables | {"messages": [each | {"content": parts(each["content"])} for each in variables["messages"]]}
 
 
 class _Copier:
@@ -66,7 +82,9 @@ class _Copier:
         return {self._copy(name, key, depth): self._copy(name, item, depth + 1) for key, item in value.items()}
 
 
-def _message(name: str, given: Any, copy: _Copier) -> dict[str, Any]:
+def _message(name: str, given: Any, copy: _Copier, sees_images: bool) -> dict[str, Any]:
+    if sees_images and isinstance(given, Mapping) and isinstance(parts := given.get("content"), list | tuple):
+        given = {**given, "content": [_place(f"{name}.content[{i}]", part) for i, part in enumerate(parts)]}
     # Templates test whether a key is there, so a null must look like an absent one.
     message = {key: value for key, value in copy.object(name, given).items() if value is not None}
     role = message.get("role")
@@ -78,6 +96,12 @@ def _message(name: str, given: Any, copy: _Copier) -> dict[str, Any]:
     if calls := checks.items(f"{name}.tool_calls", message.pop("tool_calls", ())):
         message["tool_calls"] = [_tool_call(f"{name}.tool_calls[{i}]", call, copy) for i, call in enumerate(calls)]
     return message
+
+
+def _place(name: str, part: Any) -> Any:
+    if is_image(part) and is_remote(source_of(name, part)[0]):
+        raise InvalidRequest(f"{name} names an image, and none is fetched from there; send it as a data: URL")
+    return _IMAGE if is_image(part) else part
 
 
 def _content(name: str, content: Any) -> str:
@@ -94,7 +118,8 @@ def _content(name: str, content: Any) -> str:
                 raise InvalidRequest(f"{name}[{index}] has type {kind[:40]!r}, but this model takes only text parts")
             case _:
                 checks.refuse(f"{name}[{index}]", "like {'type': 'text', 'text': '...'}", part)
-    return "\n".join(texts)
+    runs = itertools.groupby(texts, _IMAGE.__eq__)
+    return "".join(("" if images else "\n").join(run) for images, run in runs)
 
 
 def _tool_call(name: str, call: Any, copy: _Copier) -> dict[str, Any]:

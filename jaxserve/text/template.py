@@ -12,7 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from jaxserve.protocol import Chat, ConfigError, InvalidRequest, limits
-from jaxserve.text.messages import template_variables
+from jaxserve.text.messages import in_parts, template_variables
 
 Adapt = Callable[[dict[str, Any]], None]  # changes a chat's checked variables before the template sees them
 
@@ -24,7 +24,10 @@ def unchanged(variables: dict[str, Any]) -> None:
 class ChatTemplate:
     """`sources` holds templates by name: `tool_use` serves chats with tools, and `default` the rest."""
 
-    def __init__(self, sources: Mapping[str, str], tokens: Mapping[str, str], origin: str) -> None:
+    def __init__(
+        self, sources: Mapping[str, str], tokens: Mapping[str, str], origin: str, sees_images: bool = False
+    ) -> None:
+        self._sees_images = sees_images
         self.sources = {name: source for name, source in sources.items() if name in ("default", "tool_use")}
         self.tokens = dict(tokens)  # bos_token and the like
         try:
@@ -37,7 +40,7 @@ class ChatTemplate:
             ) from None
 
     def render(self, chat: Chat, adapt: Adapt = unchanged) -> str:
-        variables: dict[str, Any] = self.tokens | template_variables(chat)
+        variables: dict[str, Any] = self.tokens | template_variables(chat, self._sees_images)
         adapt(variables)
         template = self._compiled.get("tool_use" if variables["tools"] and "tool_use" in self._compiled else "default")
         if template is None:
@@ -45,12 +48,12 @@ class ChatTemplate:
                 "this model has no chat template; send a plain prompt, or load the model with --chat-template FILE"
             )
         if not chat.continue_final_message:
-            return _run(template, variables)
+            return _run(template, in_parts(variables) if self._sees_images else variables)
         # A mark finds the end of the last message. Its trailing space shows whether the template trims messages.
         mark = uuid.uuid4().hex
         last = variables["messages"][-1]
         last["content"] += mark + " "
-        before, found, after = _run(template, variables).rpartition(mark)
+        before, found, after = _run(template, in_parts(variables) if self._sees_images else variables).rpartition(mark)
         if not found:
             raise InvalidRequest("continue_final_message cannot work: the chat template leaves out the last message")
         before = before.replace(mark + " ", "").replace(mark, "")

@@ -12,6 +12,7 @@ from jaxserve.engine.source import Unloaded, open_source
 from jaxserve.models import loading
 from jaxserve.models.checkpoint import DTYPES, Checkpoint
 from jaxserve.models.config import Fields
+from jaxserve.models.families import idefics
 from jaxserve.protocol import ConfigError
 from jaxserve.tune.blueprint import Weights
 from jaxserve.tune.network import Network
@@ -25,6 +26,7 @@ class Start:
 
     def __init__(self, name: str, files: Unloaded, settings: TuneSettings, layout: Layout) -> None:
         self.name, self.files, self.settings, self.layout = name, files, settings, layout
+        idefics.refuse(files.settings, "training")
         described = EngineConfig(name, chat_template=settings.chat_template, dtype=settings.dtype, load_format="dummy")
         source = open_source(described, files)
         self.config, self.tokenizer = replace(source.config, quantization=None), source.tokenizer

@@ -154,7 +154,7 @@ def test_the_default_pool_stays_while_free_memory_drifts_but_not_when_it_falls_o
             return llm.backend.parts.info.num_pages
 
     monkeypatch.setattr("jaxserve.runner.memory.CPU_POOL_SHARE", 0.01)
-    monkeypatch.setattr("jaxserve.runner.programs.Programs.new_state", lambda _: ())
+    monkeypatch.setattr("jaxserve.runner.programs.Programs.allocator", lambda _: tuple)
     first = pages(200, cache)
     assert pages(190, "off") < pages(190, cache) == first
     assert pages(100, cache) < 0.55 * first

@@ -16,6 +16,7 @@ def chat_to_proto(chat: Chat) -> pb.Chat:
         add_generation_prompt=checks.flag("add_generation_prompt", chat.add_generation_prompt),
         continue_final_message=checks.flag("continue_final_message", chat.continue_final_message),
         chat_template_kwargs_json=to_json("chat_template_kwargs", chat.chat_template_kwargs),
+        literal=checks.flag("literal", chat.literal),
     )
 
 
@@ -31,6 +32,7 @@ def chat_from_proto(chat: pb.Chat) -> Chat:
         prompted,
         chat.continue_final_message,
         from_json("chat_template_kwargs", chat.chat_template_kwargs_json, dict) or {},
+        chat.literal,
     )
 
 

@@ -21,6 +21,7 @@ from jaxserve.protocol import (
     checks,
     limits,
 )
+from jaxserve.protocol.images import Image
 
 _MODES = {"raw": pb.LOGPROBS_MODE_RAW, "processed": pb.LOGPROBS_MODE_PROCESSED}
 _MODE_NAMES = {pb.LOGPROBS_MODE_UNSPECIFIED: "raw"} | {number: name for name, number in _MODES.items()}
@@ -28,6 +29,7 @@ _FINISHES: dict[FinishReason | None, pb.FinishReason] = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
+    "content_filter": pb.FINISH_REASON_CONTENT_FILTER,
 }
 _FINISH_NAMES = {number: name for name, number in _FINISHES.items()}
 
@@ -78,6 +80,7 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
         idempotency_key=request.idempotency_key,
         timeout_seconds=request.timeout,
         turn=chats.turn_to_proto(request.turn) if request.turn else None,
+        images=[pb.Image(data=image.data, low_detail=image.low_detail) for image in request.images],
     )
 
 
@@ -86,12 +89,14 @@ def request_fields(message: pb.GenerateRequest) -> dict[str, Any]:
     check_count("output_token_ids", message.output_token_ids, limits.MAX_SAMPLES)
     if (count := sum(len(entry.ids) for entry in message.output_token_ids)) > limits.MAX_REPLY_ENTRIES:
         raise InvalidRequest(f"output_token_ids has {count} tokens; the limit is {limits.MAX_REPLY_ENTRIES}")
+    check_count("images", message.images, limits.MAX_IMAGES)
     return {
         "sampling": sampling_from_proto(message.sampling),
         "output_token_ids": [entry.ids for entry in message.output_token_ids],
         "priority": message.priority,
         "cache_salt": message.cache_salt,
         "idempotency_key": checks.text("idempotency_key", message.idempotency_key, limits.MAX_NAME_CHARS),
+        "images": [Image(each.data, each.low_detail) for each in message.images] if message.images else (),
         "timeout": optional(message, "timeout_seconds"),
         "turn": chats.turn_from_proto(message.turn, message.chat) if message.HasField("turn") else None,
     } | ({"request_id": message.request_id} if message.request_id else {})

@@ -9,6 +9,7 @@ from jaxserve.api.grpc import chats, messages, models, rpcs, wire
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.long_prompts import in_turn
 from jaxserve.protocol import Backend, EncodeRequest, Event, InvalidRequest, Origin, Request, limits
+from jaxserve.protocol.images import images_of
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 INLINE_POSITIONS = 64  # log-probabilities at more positions than this are converted off the event loop
@@ -91,6 +92,12 @@ class InferenceService:
 
         async def read() -> tuple[dict[str, Any], Any]:
             fields = await rpcs.convert(size, lambda: messages.request_fields(message))
+            if message.HasField("chat"):
+                if fields["images"]:
+                    raise InvalidRequest("images goes with token_ids; put a chat's images into its messages")
+                chat = await rpcs.convert(size, lambda: chats.chat_from_proto(message.chat))
+                ids = await backend.tokenize(chat)
+                return fields | {"images": await rpcs.convert(size, lambda: images_of(chat))}, ids
             return fields, message.token_ids.ids if message.HasField("token_ids") else await _tokenize(backend, message)
 
         fields, ids = await in_turn(size, read)

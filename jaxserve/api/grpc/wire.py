@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from jaxserve.protocol import InvalidRequest, checks, limits
 
 MAX_REQUEST_BYTES = 64 * 2**20  # holds the longest legal prompt in any script
-MAX_JSON_CHARS = 2 * limits.MAX_PROMPT_CHARS  # of one chat
+MAX_JSON_CHARS = 2 * limits.MAX_PROMPT_CHARS + limits.MAX_IMAGE_BYTES * 4 // 3  # of one chat
 
 
 def parse(kind: Any, data: bytes) -> Any:

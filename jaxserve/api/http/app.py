@@ -1,6 +1,6 @@
 """The routes on the HTTP port, and the order in which a request meets the layers before them."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
 from fastapi import FastAPI
@@ -26,15 +26,21 @@ GENERATING: dict[str, Prepare] = {"/v1/completions": completions.prepare, "/v1/c
 
 
 def create_app(
-    gate: Gate, registry: CollectorRegistry, access: Access, allowed_origins: Sequence[str], *, certified: bool
+    gate: Gate,
+    registry: CollectorRegistry,
+    access: Access,
+    allowed_origins: Sequence[str],
+    *,
+    certified: bool,
+    open_paths: Collection[str] = (),
 ) -> FastAPI:
-    """With `certified`, callers need a TLS certificate."""
+    """With `certified`, callers need a TLS certificate. `open_paths` need no credentials."""
     layers = [Middleware(edge.Labels)]
     if allowed_origins:
         exposed = ["x-request-id", "retry-after", "retry-after-ms", "x-should-retry"]
         exposed += [f"x-ratelimit-{a}-{b}" for a in ("limit", "remaining", "reset") for b in ("requests", "tokens")]
         layers.append(Middleware(CORSMiddleware, allowed_origins, ["*"], ["*"], expose_headers=exposed))
-    layers.append(Middleware(edge.Admission, access, allowed_origins, certified))
+    layers.append(Middleware(edge.Admission, access, allowed_origins, certified, edge.OPEN_PATHS | {*open_paths}))
     app = FastAPI(title="jaxserve", openapi_url=None, middleware=layers, redirect_slashes=False)
     app.add_exception_handler(HTTPException, _no_route)
     app.router.routes += [

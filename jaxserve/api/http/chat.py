@@ -11,6 +11,7 @@ from jaxserve.api.http.fields import Fields, json_object
 from jaxserve.api.http.logprobs import chat_logprobs, vllm_logprobs
 from jaxserve.api.long_prompts import in_turn
 from jaxserve.protocol import Chat, Event, Message, MessageDelta, Request, ToolCallDelta, Turn, checks, limits
+from jaxserve.protocol.images import images_of
 from jaxserve.protocol.sampling import INT32_MAX
 
 _BOOKKEEPING = ("metadata", "store", "service_tier", "safety_identifier", "prediction")
@@ -41,7 +42,7 @@ async def prepare(gate: Gate, body: Json, request_id: str, size: int) -> Answer:
         check = partial(Turn, chat.tools or (), choice, parallel)
         turn = await asyncio.to_thread(check) if chat.tools else check()
         ids = options.fitted(await backend.tokenize(chat), keep, sampling, info)
-        return Request(ids, sampling, stream=delivery.stream, turn=turn, **common)
+        return Request(ids, sampling, stream=delivery.stream, turn=turn, images=images_of(chat), **common)
 
     request = await in_turn(size, read)
     return Answer(backend, info, [request], _ChatForm(request, delivery, with_reasoning), delivery)

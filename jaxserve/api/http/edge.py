@@ -3,7 +3,7 @@
 import re
 import reprlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -42,12 +42,15 @@ class Labels:
 class Admission:
     """Guards every route, whichever are added later. It refuses before the body is read."""
 
-    def __init__(self, app: ASGIApp, access: Access, origins: Sequence[str], certified: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, origins: Sequence[str], certified: bool, open_paths: Collection[str]
+    ) -> None:
+        self._open_paths = open_paths
         self._app, self._access, self._origins, self._certified = app, access, origins, certified
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if scope["path"] not in OPEN_PATHS:
+            if scope["path"] not in self._open_paths:
                 await self._check(scope)
         except JaxserveError as error:
             return await error_response(error)(scope, receive, send)

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Scope, Send
 
 from jaxserve.api.http import payload
@@ -65,11 +65,17 @@ def route(path: str, handler: Handler, methods: Sequence[str] = ("POST",)) -> Ro
     return Route(path, _Endpoint(handler), methods=list(methods), name=path)
 
 
+def handler_of(routes: Iterable[BaseRoute], method: str, path: str) -> Handler:
+    """For another transport."""
+    own = (each for each in routes if isinstance(each, Route) and each.path == path and method in (each.methods or ()))
+    return next(each.endpoint.handler for each in own if isinstance(each.endpoint, _Endpoint))
+
+
 class _Endpoint:
     held = 0  # bytes, in this process
 
     def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+        self.handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -84,7 +90,7 @@ class _Endpoint:
         async with contextlib.AsyncExitStack() as cleanup:
             try:
                 body = await payload.parse(data) if data else {}
-                reply = await self._handler(Call(request, body, len(data), request.scope["state"]["request_id"]))
+                reply = await self.handler(Call(request, body, len(data), request.scope["state"]["request_id"]))
                 if isinstance(reply, EventStream):
                     cleanup.push_async_callback(reply.chunks.aclose)
                     sending = _send_events(reply, await anext(reply.chunks, None), send)

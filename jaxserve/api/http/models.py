@@ -38,6 +38,7 @@ async def _retrieve(gate: Gate, call: Call) -> Json:
 def _card(info: ModelInfo) -> Json:
     openai = {"id": info.model, "object": "model", "created": _STARTED, "owned_by": "jaxserve"}
     sizes = {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
+    sizes["sees_images"] = info.sees_images
     return openai | sizes | {"parent": info.parent or None, "tasks": info.tasks, "system_fingerprint": info.fingerprint}
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from jaxserve.api import calls
 from jaxserve.api.http.errors import Refusal
 from jaxserve.api.http.fields import Fields, json_object
 from jaxserve.protocol import InvalidRequest, ModelInfo, SamplingParams, checks, limits
@@ -54,7 +55,14 @@ def request_options(fields: Fields, request_id: str) -> dict[str, Any]:
 
 def generation_options(fields: Fields, request_id: str) -> dict[str, Any]:
     """Keywords of `Request`."""
+    if user := end_user(fields):
+        calls.name_user(user)
     return request_options(fields, request_id) | {name: fields.name(name) for name in ("cache_salt", "idempotency_key")}
+
+
+def end_user(fields: Fields) -> str:
+    named = fields.take("safety_identifier") or fields.take("user")
+    return named[: limits.MAX_NAME_CHARS] if isinstance(named, str) else ""
 
 
 def prompts(name: str, value: Any, most: int) -> Sequence[str | list[int]]:

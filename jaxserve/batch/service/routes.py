@@ -7,7 +7,7 @@ import logging
 import re
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -53,6 +53,7 @@ class Batches:
         self._resting: dict[str, float] = {}  # until when a batch that could not run here is left alone
         self._woken, self._keeper = asyncio.Event(), list[asyncio.Task[None]]()
         self._uploads: dict[str, int] = {}  # bytes so far
+        self.on_delete: list[Callable[[str], Awaitable[None]]] = []  # each is told a file's id before the file goes
 
     @property
     def _store(self) -> Store:
@@ -69,6 +70,29 @@ class Batches:
             route("/v1/batches/{id}", self._batch, ["GET"]),
             route("/v1/batches/{id}/cancel", self._cancel),
         ]
+
+    async def record(self, file_id: str) -> Json:
+        return await aside(self._store.get, "files", file_id)
+
+    async def content(self, file_id: str, most: int) -> tuple[Json, bytes]:
+        """One of the caller's files, of at most so many bytes, and its record."""
+        if (record := await self.record(file_id))["bytes"] > most:
+            message = f"{file_id} has {record['bytes']} bytes; the limit here is {most}"
+            raise Refusal(message, status=413, code="file_too_large")
+        return record, await aside(self._store.content(file_id).read) or b""
+
+    async def add(self, name: str, purpose: str, data: bytes) -> Json:
+        """An upload that came in one piece."""
+        store, file_id = self._store, self._store.new_id("files")
+        if await aside(store.bytes_used) + len(data) + sum(self._uploads.values()) > self._quota:
+            raise self._full()
+        await aside(store.content(file_id).write, data, store.scratch)
+        return await aside(store.add_file, file_id, name, purpose, None)
+
+    def _full(self) -> Refusal:
+        return Refusal(
+            f"your files would pass their limit of {self._quota} bytes; delete some", status=413, code="storage_full"
+        )
 
     def open(self) -> None:
         self._keeper.append(asyncio.create_task(self._keep_running()))
@@ -145,8 +169,7 @@ class Batches:
                     f"the file passes the limit of {MAX_FILE_BYTES} bytes; split it", status=413, code="file_too_large"
                 )
             if sum(self._uploads.values()) > free:
-                message = f"your files would pass their limit of {self._quota} bytes; delete some"
-                raise Refusal(message, status=413, code="storage_full")
+                raise self._full()
 
         def saving() -> Generator[Any, bytes | None, None]:
             """Gets the body's parts, and then None. Closing it early leaves no file."""
@@ -184,6 +207,8 @@ class Batches:
             batch = await aside(self._store.find, "batches", batch_id)
             if batch and batch["input_file_id"] == name and batch["status"] not in ENDS:
                 raise Refusal(f"{batch_id} still reads this file; cancel it first", status=409, code="file_in_use")
+        for forget in self.on_delete:
+            await forget(name)
         await aside(self._store.remove_file, name)
         return {"id": name, "object": "file", "deleted": True}
 

@@ -19,7 +19,7 @@ class Form:
     def __init__(self, content_type: str, file: IO[bytes]) -> None:
         kind, options = parse_options_header(content_type)
         if kind != b"multipart/form-data" or not options.get(b"boundary"):
-            raise Refusal("send the file as multipart/form-data, with the fields file and purpose")
+            raise Refusal("send the file as multipart/form-data, in a field named file")
         self.fields: dict[str, bytes] = {}
         self.filename: str | None = None
         self._file, self._head, self._name, self._ended = file, b"", "", False
@@ -57,6 +57,9 @@ class Form:
         value = next((line[len(name) :] for line in head.split(b"\n") if line.lower().startswith(name)), b"")
         options = parse_options_header(value)[1]
         self._name = options.get(b"name", b"").decode(errors="replace")
+        if self._name.endswith("[]") and self._name in self.fields:  # a list, which gets a line for each value
+            self.fields[self._name] = _bounded(self.fields[self._name] + b"\n")
+            return
         if self._name in self.fields or (self._name == "file" and self.filename is not None):
             raise Refusal(f"the form has {self._name[:80]!r} twice")
         if len(self.fields) == MAX_FIELDS:

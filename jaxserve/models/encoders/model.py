@@ -36,7 +36,8 @@ class Table(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, name: str, config: EncoderConfig, layers: Stack) -> None:
+    def __init__(self, name: str, config: Any, layers: Stack) -> None:
+        """`config` has a `hidden_size` and a `norm_eps`."""
         sources = tuple(Source(f"{name}.{kind}", whole(config.hidden_size)) for kind in ("weight", "bias"))
         self.weight: nnx.Param[Any] = nnx.Param(Vector(sources, layers, None, 1.0))
         self.eps = config.norm_eps

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxserve.models.config import Fields, ModelConfig
 from jaxserve.models.encoders import families as encoders
-from jaxserve.models.families import deepseek, gemma, gpt_oss, granite, llama, mistral, mixtral, qwen
+from jaxserve.models.families import deepseek, gemma, gpt_oss, granite, idefics, llama, mistral, mixtral, qwen
 from jaxserve.models.schemes import read_encodings
 from jaxserve.protocol import ConfigError
 
@@ -24,6 +24,8 @@ FAMILIES: dict[str, Callable[[Fields], ModelConfig]] = {
     "Gemma3ForCausalLM": gemma.configure_gemma3,
     "Gemma3ForConditionalGeneration": gemma.configure_gemma3,
     "DeepseekV3ForCausalLM": deepseek.configure,
+    "Idefics3ForConditionalGeneration": idefics.configure,
+    "SmolVLMForConditionalGeneration": idefics.configure,
 }
 ALIASES = {"kimi_k2": "deepseek_v3"}  # of `model_type`
 

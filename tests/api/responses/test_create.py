@@ -223,7 +223,7 @@ def user(content):
         ({"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "encrypted_content can be read only"),
         ({"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]}, "no finished function_call"),
         ({"input": [{"role": "user", "content": ""}] * 10_001}, "the limit is 10000"),
-        (user([{"type": "input_image", "image_url": "x"}]), "input[0].content[0] has the type 'input_image'"),
+        (user([{"type": "input_file", "file_id": "x"}]), "input[0].content[0] has the type 'input_file'"),
         (user("x" * 5000), "maximum context length"),
         ({"tools": [{"type": "web_search"}]}, "tools[0] has the type 'web_search'"),
         ({"tools": [CHAT_WEATHER]}, "name and parameters stand beside type"),

@@ -15,23 +15,53 @@ from jaxserve.protocol import Backend, JaxserveError, Request, Unavailable
 ADMISSION_SECONDS = 0.25  # a backend tells that it has taken a request only by its first event, which can take minutes
 
 
+class Work:
+    """What fills a response's output: one generation."""
+
+    def __init__(self, backend: Backend, request: Request, output: Output) -> None:
+        self.backend, self.request, self.output = backend, request, output
+
+    async def steps(self) -> AsyncGenerator[None, None]:
+        """Yields whenever the output has grown."""
+        top = self.request.sampling.logprobs or 0
+        async with contextlib.aclosing(self.backend.generate(self.request)) as events:
+            async for event in events:
+                if len(positions := event.logprobs or ()) > INLINE_POSITIONS:
+                    self.output.add(event, await asyncio.to_thread(chat_logprobs, positions, top))
+                else:
+                    self.output.add(event, chat_logprobs(positions, top))
+                yield
+        if not (self.output.latest and self.output.latest.finish_reason):
+            raise Unavailable("the reply ended before its sample had finished")
+
+    async def end(self, error: JaxserveError | None) -> None:
+        self.output.end(error, await self.reasoning_tokens())
+
+    async def reasoning_tokens(self) -> int:
+        """Counted from the text: how tokens fall into events depends on the load."""
+        if text := "".join(self.output.reasoning):
+            try:
+                return len(await self.backend.tokenize(text, add_special_tokens=False))
+            except Exception as error:  # the output is worth more than this figure
+                public(error)
+        return 0
+
+
 class Job:
     """Use `events` or `start`, once. A response whose id nobody has learned leaves nothing in the store."""
 
-    def __init__(
-        self, backend: Backend, request: Request, output: Output, store: Store | None, items: list[Json]
-    ) -> None:
-        self._backend, self._request, self._output, self._store, self._items = backend, request, output, store, items
+    def __init__(self, work: Work, store: Store | None, items: list[Json]) -> None:
+        self._work, self.output, self._store, self._items = work, work.output, store, items
         self._announced = False
         self._ending: asyncio.Task[None] | None = None
         self.task: asyncio.Task[None] | None = None
 
     async def events(self) -> AsyncGenerator[Json, None]:
         """A refusal is raised before the first. A later failure is told by the last two."""
-        pending, error = self._output.events, None
+        pending, error = self.output.events, None
         await self._begin()
         try:
-            async with contextlib.aclosing(self._steps()) as steps:
+            async with contextlib.aclosing(self._work.steps()) as steps:
                 async for _ in steps:
                     self._announced = True
                     while pending:
@@ -48,7 +78,7 @@ class Job:
     async def start(self) -> None:
         """Returns once the request runs, or seems to be queued. A refusal by then is raised."""
         await self._begin()
-        self._output.queue()
+        self.output.queue()
         verdict: asyncio.Future[JaxserveError | None] = asyncio.get_running_loop().create_future()
         self.task = asyncio.create_task(self._run(verdict))
         try:
@@ -58,7 +88,7 @@ class Job:
         except BaseException:
             await self.cancel()
             if self._store:
-                await self._store.delete(self._output.id)
+                await self._store.delete(self.output.id)
             raise
 
     async def cancel(self) -> None:
@@ -75,7 +105,7 @@ class Job:
         self._announced, error = True, None
         try:
             await self._flush()
-            async with contextlib.aclosing(self._steps()) as steps:
+            async with contextlib.aclosing(self._work.steps()) as steps:
                 async for _ in steps:
                     if not verdict.done():
                         verdict.set_result(None)
@@ -89,29 +119,16 @@ class Job:
                 await self._end(error)
 
     async def _flush(self) -> None:
-        pending = self._output.events
+        pending = self.output.events
         while pending and self._store:
-            await self._store.append(self._output.id, pending[0])
+            await self._store.append(self.output.id, pending[0])
             pending.popleft()  # only now, so that an interrupted write leaves no gap in the numbers
 
     async def _begin(self) -> None:
         if self._store:
-            status = self._output.response["status"] if self._output.response["background"] else "in_progress"
-            await self._store.begin(self._output.response | {"status": status}, self._items, self._interrupt)
+            status = self.output.response["status"] if self.output.response["background"] else "in_progress"
+            await self._store.begin(self.output.response | {"status": status}, self._items, self._interrupt)
         self._items = []
-
-    async def _steps(self) -> AsyncGenerator[None, None]:
-        """Yields whenever the output has grown."""
-        top = self._request.sampling.logprobs or 0
-        async with contextlib.aclosing(self._backend.generate(self._request)) as events:
-            async for event in events:
-                if len(positions := event.logprobs or ()) > INLINE_POSITIONS:
-                    self._output.add(event, await asyncio.to_thread(chat_logprobs, positions, top))
-                else:
-                    self._output.add(event, chat_logprobs(positions, top))
-                yield
-        if not (self._output.latest and self._output.latest.finish_reason):
-            raise Unavailable("the reply ended before its sample had finished")
 
     async def _end(self, error: JaxserveError | None) -> None:
         """In a task of its own, which a caller that leaves cannot cut short."""
@@ -119,18 +136,9 @@ class Job:
         await asyncio.shield(self._ending)
 
     async def _conclude(self, error: JaxserveError | None) -> None:
-        output = self._output
-        output.end(error, await self._reasoning_tokens())
+        output = self.output
+        await self._work.end(error)
         if self._store and self._announced:
             await self._store.finish(output.response, list(output.events) if self.task else ())
         elif self._store:
             await self._store.delete(output.id)
-
-    async def _reasoning_tokens(self) -> int:
-        """Counted from the text: how tokens fall into events depends on the load."""
-        if text := "".join(self._output.reasoning):
-            try:
-                return len(await self._backend.tokenize(text, add_special_tokens=False))
-            except Exception as error:  # the output is worth more than this figure
-                public(error)
-        return 0

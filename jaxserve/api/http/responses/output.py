@@ -22,6 +22,7 @@ class _Draft:
     head: Json  # the fields that never change
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
+    annotations: list[Json] = field(default_factory=list)
 
     @property
     def kind(self) -> str:
@@ -30,7 +31,12 @@ class _Draft:
     def part(self, text: str) -> Json:
         if self.kind == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": list(self.logprobs)}
+        return {
+            "type": "output_text",
+            "text": text,
+            "annotations": list(self.annotations),
+            "logprobs": list(self.logprobs),
+        }
 
 
 class Output:
@@ -94,7 +100,7 @@ class Output:
     def end(self, error: JaxserveError | None, reasoning_tokens: int) -> None:
         """With no error, an output that has not finished was cancelled."""
         reason = self.latest.finish_reason if self.latest else None
-        status = "failed" if error else {"stop": "completed", "length": "incomplete", None: "cancelled"}[reason]
+        status = "failed" if error else {"stop": "completed", None: "cancelled"}.get(reason, "incomplete")
         if status == "completed" and not self._draft:
             self._open("message")
         calling = self._draft is not None and self._draft.kind == "function_call"
@@ -106,7 +112,7 @@ class Output:
             self._emit("error", code=told["code"], message=told["message"], param=told["param"])
             self.response["error"] = {"code": _code(error), "message": told["message"]}
         elif status == "incomplete":
-            self.response["incomplete_details"] = {"reason": "max_output_tokens"}
+            self.response["incomplete_details"] = {"reason": "max_output_tokens" if reason == "length" else reason}
         elif status == "completed":
             self.response["completed_at"] = int(time.time())
         name = "incomplete" if status == "cancelled" else status  # the API has no event of its own for that

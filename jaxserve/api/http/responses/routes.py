@@ -3,25 +3,23 @@
 import asyncio
 import contextlib
 import reprlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 
 from starlette.routing import BaseRoute
 
 from jaxserve.api.gate import Gate
-from jaxserve.api.http import options, payload
+from jaxserve.api.http import listing, payload
 from jaxserve.api.http.errors import Refusal, error_body
 from jaxserve.api.http.exchange import Call, EventStream, route
 from jaxserve.api.http.fields import Fields, integer_text
 from jaxserve.api.http.responses import items, settings
 from jaxserve.api.http.responses.items import Json
-from jaxserve.api.http.responses.job import Job
+from jaxserve.api.http.responses.job import Job, Work
 from jaxserve.api.http.responses.output import Output
 from jaxserve.api.http.responses.store import Store
 from jaxserve.api.long_prompts import in_turn
-from jaxserve.protocol import Chat, JaxserveError, Request, checks, limits
+from jaxserve.protocol import Chat, JaxserveError, checks, limits
 from jaxserve.protocol.sampling import INT32_MAX
-
-PAGE_ITEMS, MAX_PAGE_ITEMS = 20, 100
 
 
 class Responses:
@@ -45,29 +43,23 @@ class Responses:
     async def close(self) -> None:
         await asyncio.gather(*(job.cancel() for job in list(self._background.values())))
 
-    async def create(self, call: Call) -> Json | EventStream:
+    async def prepare(self, call: Call) -> tuple[settings.Settings, Job]:
+        """A response that has not started. The assistant has its own."""
         fields = Fields(call.with_headers("idempotency-key"))
         backend, info = await self._gate.find(fields.name("model"), "generate")
-
-        def read() -> tuple[settings.Settings, list[Json]]:
-            both = settings.read(fields, call.request_id), items.read(fields.take("input", default=[]))
-            fields.finish()
-            return both
-
-        large = call.size > payload.INLINE_BYTES
-        asked, given = await in_turn(call.size, lambda: asyncio.to_thread(read)) if large else read()
-        conversation, stored_size = await self._conversation(asked.previous_response_id, given)
+        asked, given = await read(call, fields)
+        earlier, stored_size = await self._earlier(asked.previous_response_id, given)
+        conversation = list(checks.items("the conversation", earlier + given, limits.MAX_MESSAGES))
         messages = items.messages(asked.instructions, conversation)
         chat = Chat(messages, asked.tools or None, chat_template_kwargs=asked.template_variables)
-
-        async def tokenize() -> Request:
-            ids = options.fitted(await backend.tokenize(chat), None, asked.sampling, info)
-            stream = asked.stream or asked.background
-            return Request(ids, asked.sampling, stream=stream, turn=asked.turn, **asked.request_options)
-
-        request = await in_turn(call.size + stored_size, tokenize)
+        request = await in_turn(call.size + stored_size, lambda: asked.request(backend, info, chat))
         output = Output(info, asked.echo, len(request.prompt_token_ids))
-        job = Job(backend, request, output, self.store if asked.store else None, conversation)
+        work = Work(backend, request, output)
+        return asked, Job(work, self.store if asked.store else None, conversation)
+
+    async def create(self, call: Call) -> Json | EventStream:
+        asked, job = await self.prepare(call)
+        output = job.output
         if asked.background:
             queued = output.response
             await job.start()
@@ -85,29 +77,29 @@ class Responses:
         self._background[response_id] = job
         job.task.add_done_callback(lambda _: self._background.pop(response_id))
 
-    async def _conversation(self, previous_id: str, given: list[Json]) -> tuple[list[Json], int]:
-        """All items so far, and the size of those that came from the store."""
+    async def _earlier(self, previous_id: str, given: list[Json]) -> tuple[list[Json], int]:
+        """The earlier items, and the size of all that came from the store. References in `given` are replaced."""
         earlier: list[Json] = []
         if previous_id:
             previous, earlier = await self._with_items(previous_id, "previous_response_id")
             if previous["status"] in ("queued", "in_progress"):
                 message = f"the previous response is {previous['status']}; wait for it to finish, or cancel it"
                 raise Refusal(message, param="previous_response_id")
-            earlier += map(_as_input, previous["output"])
+            earlier += map(items.as_input, previous["output"])
         size = len(await payload.encode(earlier))
         outputs: dict[str, Json] = {}
         for index, item in enumerate(given):
             if item["type"] != "item_reference":
                 continue
             if item["id"] not in outputs and (source := await self.store.response(items.response_of(item["id"]))):
-                outputs |= {each["id"]: _as_input(each) for each in source["output"]}
+                outputs |= {each["id"]: items.as_input(each) for each in source["output"]}
             if item["id"] not in outputs:
                 message = f"input[{index}] refers to {reprlib.repr(item['id'])}, which no stored response has as output"
                 raise Refusal(message, param=f"input[{index}].id", status=404, code="item_not_found")
             given[index] = outputs[item["id"]]
             if (size := size + len(await payload.encode(given[index]))) > payload.MAX_BODY_BYTES:
                 raise payload.too_large()
-        return list(checks.items("the conversation", earlier + given, limits.MAX_MESSAGES)), size
+        return earlier, size
 
     async def _one(self, call: Call) -> Json | EventStream:
         response_id = call.request.path_params["id"]
@@ -117,7 +109,7 @@ class Responses:
             if not await self.store.delete(response_id):
                 raise _not_found(response_id)
             return {"id": response_id, "object": "response", "deleted": True}
-        query = _query(call)
+        query = listing.query_of(call)
         stream = query.one_of("stream", "false", "true") == "true"
         after = query.take("starting_after", integer_text, -1, INT32_MAX)
         query.ignore("include_obfuscation")
@@ -156,19 +148,8 @@ class Responses:
         return await self._response(response_id)
 
     async def _input_items(self, call: Call) -> Json:
-        query = _query(call)
-        limit = query.take("limit", integer_text, 1, MAX_PAGE_ITEMS, default=PAGE_ITEMS)
-        newest_first, after = query.one_of("order", "desc", "asc") == "desc", query.name("after")
-        query.finish()
         _, listed = await self._with_items(call.request.path_params["id"])
-        listed = listed[::-1] if newest_first else listed
-        places = {item["id"]: index + 1 for index, item in enumerate(listed)}  # a repeated id counts at its last place
-        if after and after not in places:
-            raise query.refusal("after", f"is {reprlib.repr(after)}, which is not among this response's input")
-        start = places[after] if after else 0
-        page = listed[start : start + limit]
-        ends = {"first_id": page[0]["id"] if page else "", "last_id": page[-1]["id"] if page else ""}
-        return {"object": "list", "data": page, **ends, "has_more": start + limit < len(listed)}
+        return listing.page(listing.query_of(call), listed, "this response's input")
 
     async def _response(self, response_id: str, param: str | None = None) -> Json:
         if (response := await self.store.response(response_id)) is None:
@@ -182,11 +163,15 @@ class Responses:
         return response, listed
 
 
-def _as_input(item: Json) -> Json:
-    """Without log-probabilities, which every later turn would store again."""
-    if item["type"] != "message":
-        return item
-    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}
+async def read(
+    call: Call, fields: Fields, readers: Mapping[str, items.Reader] = items.READERS
+) -> tuple[settings.Settings, list[Json]]:
+    def both() -> tuple[settings.Settings, list[Json]]:
+        found = settings.read(fields, call.request_id), items.read(fields.take("input", default=[]), readers)
+        fields.finish()
+        return found
+
+    return await in_turn(call.size, lambda: asyncio.to_thread(both)) if call.size > payload.INLINE_BYTES else both()
 
 
 def _not_found(response_id: str, param: str | None = None) -> Refusal:
@@ -197,9 +182,3 @@ def _not_found(response_id: str, param: str | None = None) -> Refusal:
         status=404,
         code="previous_response_not_found" if param else "response_not_found",
     )
-
-
-def _query(call: Call) -> Fields:
-    query = Fields({key: value for key, value in call.request.query_params.items() if value})
-    query.ignore("include", "include[]", "api-version")  # a stored response has all that it was made with
-    return query

@@ -8,7 +8,8 @@ from jaxserve.api.http import options
 from jaxserve.api.http.errors import Refusal
 from jaxserve.api.http.fields import Fields, json_object
 from jaxserve.api.http.responses.items import Json, unsupported_type
-from jaxserve.protocol import SamplingParams, Turn, checks, limits
+from jaxserve.protocol import Backend, Chat, ModelInfo, Request, SamplingParams, Turn, checks, limits
+from jaxserve.protocol.images import images_of
 from jaxserve.protocol.sampling import INT32_MAX
 
 LOGPROBS = "message.output_text.logprobs"
@@ -17,7 +18,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_METADATA = 16
 _HINTS = ("service_tier", "prompt_cache_options", "prompt_cache_retention", "client_metadata")
 _UNSUPPORTED = {
-    "conversation": "use previous_response_id",
+    "conversation": "use previous_response_id, or start the server with --assistant",
     "prompt": "send the text as instructions or input",
     "moderation": "leave it out",
     "background_options": "leave it out",
@@ -38,6 +39,15 @@ class Settings:
     sampling: SamplingParams
     request_options: Json
     echo: Json  # what the response repeats
+
+    async def request(self, backend: Backend, info: ModelInfo, chat: Chat) -> Request:
+        ids, stream = (
+            options.fitted(await backend.tokenize(chat), None, self.sampling, info),
+            self.stream or self.background,
+        )
+        return Request(
+            ids, self.sampling, stream=stream, turn=self.turn, images=images_of(chat), **self.request_options
+        )
 
 
 def read(fields: Fields, request_id: str) -> Settings:
@@ -75,7 +85,7 @@ def read(fields: Fields, request_id: str) -> Settings:
         "instructions": instructions,
         "max_output_tokens": most,
         "max_tool_calls": fields.take("max_tool_calls", checks.integer, 0, INT32_MAX),  # of built-in tools only
-        "metadata": fields.take("metadata", _metadata, default={}),
+        "metadata": fields.take("metadata", metadata, default={}),
         "parallel_tool_calls": turn.parallel_tool_calls,
         "previous_response_id": previous or None,
         "reasoning": {"effort": effort, "summary": None},
@@ -180,6 +190,6 @@ def _include(name: str, value: Any) -> tuple[str, ...]:
     return listed
 
 
-def _metadata(name: str, value: Any) -> Json:
+def metadata(name: str, value: Any) -> Json:
     checks.items(name, json_object(name, value).keys(), MAX_METADATA)
     return {checks.text(f"a key of {name}", k, 64): checks.text(f"a value of {name}", v, 512) for k, v in value.items()}
