@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PROTO = Path("jaxserve/api/grpc/inference.proto")
 KSERVE = Path("jaxserve/api/grpc/kserve/kserve.proto")
 FLEET = Path("jaxserve/fleet/fleet.proto")
+ASSISTANT = Path("jaxserve/assistant/assistant.proto")
 GENERATOR = ("grpcio-tools==1.71.0", "grpcio==1.71.0", "protobuf==5.29.5")
 ENVIRONMENT = ROOT / ".venv-protoc"
 
@@ -49,6 +50,7 @@ def generate(folder: Path) -> dict[Path, str]:
         (PROTO, ("python", "pyi", "grpc_python")),
         (KSERVE, ("python", "pyi")),
         (FLEET, ("python", "pyi")),
+        (ASSISTANT, ("python", "pyi", "grpc_python")),
     ):
         outputs = [f"--{kind}_out={folder}" for kind in kinds]
         if protoc.main(["protoc", f"--proto_path={ROOT}", *outputs, str(ROOT / proto)]):
@@ -58,7 +60,7 @@ def generate(folder: Path) -> dict[Path, str]:
     files[kserve] = in_own_pool(files[kserve])
 
     compatibility = runpy.run_path(str(ROOT / PROTO.with_name("compatibility.py")))
-    for proto in (PROTO, FLEET):
+    for proto in (PROTO, FLEET, ASSISTANT):
         stub = runpy.run_path(str(folder / proto.with_name(f"{proto.stem}_pb2.py")))
         file = descriptor_pb2.FileDescriptorProto.FromString(stub["DESCRIPTOR"].serialized_pb)
         current, baseline = compatibility["facts"](file), proto.with_name(compatibility["BASELINE"].name)

@@ -2,13 +2,14 @@
 
 import contextlib
 import reprlib
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from jaxserve.api import calls
 from jaxserve.protocol import (
     Backend,
+    Chat,
     ConfigError,
     Encoded,
     EncodeRequest,
@@ -91,6 +92,7 @@ class Gate:
         self.active = 0  # generations and encodings that have not ended
         self.catalog: Catalog = Loaded(())
         self._layers = layers
+        self.fetch_images: Callable[[Chat], Awaitable[Chat]] = _as_it_is  # a route asks before it reads a chat
 
     @property
     def serving(self) -> bool:
@@ -154,6 +156,10 @@ class Gate:
             raise
         finally:
             self.active -= 1
+
+
+async def _as_it_is(chat: Chat) -> Chat:
+    return chat
 
 
 def _default(infos: Mapping[str, ModelInfo], task: Task | None) -> ModelInfo | None:

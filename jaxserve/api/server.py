@@ -120,7 +120,8 @@ class Server:
 
     async def stop(self, grace: float) -> None:
         """Ends the services' own work, and closes the ports. Replies on their way have `grace` seconds to arrive."""
-        await asyncio.gather(*(service.close() for service in self._services))
+        await self.responses.close()  # first, since another service may keep what they have written
+        await asyncio.gather(*(service.close() for service in self._services[1:]))
         ports = asyncio.gather(self._grpc.stop(grace), self._http.stop(grace))
         if exporter := self._observer.exporter:
             await asyncio.wait([ports], timeout=grace / 2)  # a slow reader must not cost the last spans

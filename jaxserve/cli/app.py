@@ -8,6 +8,7 @@ import typer
 
 import jaxserve
 from jaxserve.cli import terminal
+from jaxserve.cli.assistant import moderate
 from jaxserve.cli.batch import batch, batch_merge, batch_status, kafka
 from jaxserve.cli.bench import bench
 from jaxserve.cli.convert import convert
@@ -32,6 +33,7 @@ COMMANDS = (
     kafka,
     bench,
     eval,
+    moderate,
     tune,
     plan,
     convert,

@@ -90,7 +90,7 @@ def _settings(
                 raise ConfigError(f"{where}: {name} must be a value, or a list of values")
             values[name] = [item.value for item in items]
             continue
-        if name == "pinned_prefixes" and not isinstance(node, yaml.ScalarNode):
+        if name in ("pinned_prefixes", "assistant") and not isinstance(node, yaml.ScalarNode):
             values[name] = _nested(node, f"{where}: {name}", itertools.count())
             continue
         if not isinstance(node, yaml.ScalarNode):

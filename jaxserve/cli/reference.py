@@ -48,6 +48,8 @@ engine and process, or connection |
 workload |
 | `jaxserve eval MODEL SUITE [--baseline FILE] [--output FILE] [--prometheus FILE] [--pushgateway URL] [--json]` | \
 [Scores a model](eval.md), and fails on a regression. | evaluation; engine and process, or connection |
+| `jaxserve moderate FILE [--json]` | Counts the mistakes of a server's [safety checks](safety.md#measuring). | \
+connection |
 | `jaxserve tune MODEL DATA OUTPUT` | [Trains](tune.md) a model, an adapter or a draft head, or resumes. | training, \
 process |
 | `jaxserve selftest [--kernels NAME] [--dtype TYPE] [--json]` | Compares every kernel with the reference on this \

@@ -7,11 +7,13 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from jaxserve.cli import config_file, local, terminal
+from jaxserve.cli.assistant import load_speech
 from jaxserve.cli.flags import ConfigFile, with_settings
 from jaxserve.cli.settings import FILE_GROUPS, ModelsConfig, ServerConfig, checked
 from jaxserve.fleet.folders import Folders
@@ -23,7 +25,7 @@ Models = Annotated[
     list[str] | None, typer.Argument(metavar="MODEL...", help="Hub ids or folders, one per model.", show_default=False)
 ]
 
-NOT_OF_PORTS = ("grace_period", "data_dir", "data_dir_gb")
+NOT_OF_PORTS = ("grace_period", "data_dir", "data_dir_gb", "assistant")
 STARTED = time.monotonic()
 
 logger = logging.getLogger("jaxserve")
@@ -88,27 +90,49 @@ def run(
     from jaxserve.cli.demo import show_demo
 
     settings, parts = checked(ServerConfig, values), functools.cache(make_parts)
+    assistant: Any = None
 
     def bind() -> Server:
+        nonlocal assistant
         ports = {name: value for name, value in asdict(settings).items() if name not in NOT_OF_PORTS}
         folder, quota = Place.at(settings.data_dir or _default_data_dir()), int(settings.data_dir_gb * 1e9)
-        server: Server = parts().server(**ports, services=[functools.partial(Batches, folder, quota, engines=engines)])
+        files = functools.partial(Batches, folder, quota, engines=engines)
+        if settings.assistant is None:
+            server: Server = parts().server(**ports, services=[files])
+        else:
+            from jaxserve.assistant import config, service
+
+            own = config.read(settings.assistant)
+            home = own.folder or os.path.join(folder.path if folder.local else _default_data_dir(), "assistant")
+            server, assistant = service.server(
+                own, parts(), files, Path(home).expanduser(), values.get("redis"), **ports
+            )
         guarded = settings.api_key or settings.ssl_ca_certs or parts().policies.current.has_tenants
         if not network.is_loopback(server.host) and not guarded:
             logger.warning("whoever can reach %s can use this server; set --api-key", server.host)
         logger.info("Listening on %s (gRPC) and %s; %s", server.grpc_address, server.http_url, meanwhile)
         return server
 
+    async def load(server: Server) -> None:
+        if assistant:  # first, since a decoder's KV cache takes all the memory that is left
+            speech = assistant.context.config.speech, assistant.audio, values
+            await lifecycle.on_thread(lambda: load_speech(*speech), "jaxserve-load")
+        await open_models(parts(), server)
+        if assistant and engines != "remote":  # a gateway's models can come later
+            assistant.check_models()
+
     async def on_ready(server: Server, infos: list[ModelInfo]) -> None:
         names = ", ".join(info.model for info in infos)
         places = f"gRPC at {server.grpc_address}, HTTP at {server.http_url}"
         terminal.write(f"Ready in {time.monotonic() - STARTED:.1f} s: {names}, {places}\n")
+        if assistant and assistant.context.config.page:
+            logger.info("The chat page is at %s/", server.http_url)
         if demo and not any("generate" in info.tasks for info in infos):
             logger.warning("--demo needs a model that generates text; docs/encoders.md shows how to call an encoder")
         elif demo:
             await show_demo(server.grpc_address, server.http_url)
 
-    lifecycle.serve(bind, lambda server: open_models(parts(), server), on_ready, settings.grace_period, followers)
+    lifecycle.serve(bind, load, on_ready, settings.grace_period, followers)
 
 
 def _default_data_dir() -> str:

@@ -39,6 +39,12 @@ class ServerConfig:
     data_dir_gb: float = setting(
         50.0, float, "Most gigabytes of files in it, for each tenant. 0 refuses uploads.", low=0, high=10**9
     )
+    assistant: Any = setting(
+        None,
+        str,
+        "YAML file of the assistant's settings, which switches it on. In `--config`, they can stand here.",
+        also=lambda value: isinstance(value, Mapping),
+    )
     otlp_traces_endpoint: str | None = setting(
         None, str, "Send OpenTelemetry spans to `grpc://HOST:4317`, `http://HOST:4318/v1/traces` or the like."
     )

@@ -8,7 +8,7 @@ from jaxserve.api.gate import Gate
 from jaxserve.api.grpc import chats, messages, models, rpcs, wire
 from jaxserve.api.grpc import inference_pb2 as pb
 from jaxserve.api.long_prompts import in_turn
-from jaxserve.protocol import Backend, EncodeRequest, Event, InvalidRequest, Origin, Request, limits
+from jaxserve.protocol import Backend, Chat, EncodeRequest, Event, InvalidRequest, Origin, Request, limits
 from jaxserve.protocol.images import images_of
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
@@ -62,8 +62,11 @@ class InferenceService:
     async def Tokenize(self, message: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         backend, _ = await self._gate.find(message.model)
         add = wire.optional(message, "add_special_tokens", True)
-        ids = await in_turn(message.ByteSize(), lambda: _tokenize(backend, message, add))
-        return pb.TokenizeResponse(token_ids=ids)
+
+        async def read() -> list[int]:
+            return await backend.tokenize(await self._prompt(message), add_special_tokens=add)
+
+        return pb.TokenizeResponse(token_ids=await in_turn(message.ByteSize(), read))
 
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
         backend, _ = await self._gate.find(message.model)
@@ -92,13 +95,13 @@ class InferenceService:
 
         async def read() -> tuple[dict[str, Any], Any]:
             fields = await rpcs.convert(size, lambda: messages.request_fields(message))
-            if message.HasField("chat"):
-                if fields["images"]:
-                    raise InvalidRequest("images goes with token_ids; put a chat's images into its messages")
-                chat = await rpcs.convert(size, lambda: chats.chat_from_proto(message.chat))
-                ids = await backend.tokenize(chat)
-                return fields | {"images": await rpcs.convert(size, lambda: images_of(chat))}, ids
-            return fields, message.token_ids.ids if message.HasField("token_ids") else await _tokenize(backend, message)
+            if message.HasField("token_ids"):
+                return fields, message.token_ids.ids
+            if fields["images"]:
+                raise InvalidRequest("images goes with token_ids; put a chat's images into its messages")
+            ids = await backend.tokenize(prompt := await self._prompt(message))
+            images = await rpcs.convert(size, lambda: images_of(prompt)) if isinstance(prompt, Chat) else ()
+            return fields | {"images": images}, ids
 
         fields, ids = await in_turn(size, read)
         rpcs.check_room(len(ids), info)
@@ -112,17 +115,14 @@ class InferenceService:
         )
         return backend, request, reply
 
-
-async def _tokenize(
-    backend: Backend, message: pb.GenerateRequest | pb.TokenizeRequest, add_special_tokens: bool = True
-) -> list[int]:
-    if message.HasField("text"):
-        return await backend.tokenize(message.text, add_special_tokens=add_special_tokens)
-    if message.HasField("chat"):
-        chat = await rpcs.convert(message.chat.ByteSize(), lambda: chats.chat_from_proto(message.chat))
-        return await backend.tokenize(chat)
-    forms = ", ".join(field.name for field in message.DESCRIPTOR.oneofs_by_name["prompt"].fields)
-    raise InvalidRequest(f"the request has no prompt; set one of {forms}")
+    async def _prompt(self, message: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
+        if message.HasField("text"):
+            return message.text
+        if message.HasField("chat"):
+            chat = await rpcs.convert(message.chat.ByteSize(), lambda: chats.chat_from_proto(message.chat))
+            return await self._gate.fetch_images(chat)
+        forms = ", ".join(field.name for field in message.DESCRIPTOR.oneofs_by_name["prompt"].fields)
+        raise InvalidRequest(f"the request has no prompt; set one of {forms}")
 
 
 def _tell_origin(reply: pb.GenerateResponse, origin: Origin) -> None:

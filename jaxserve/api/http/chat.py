@@ -37,6 +37,7 @@ async def prepare(gate: Gate, body: Json, request_id: str, size: int) -> Answer:
     for name in ("audio", "web_search_options", "moderation"):
         fields.unsupported(name)
     fields.finish()
+    chat = await gate.fetch_images(chat)
 
     async def read() -> Request:
         check = partial(Turn, chat.tools or (), choice, parallel)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -60,9 +60,16 @@ class EventStream:
 Handler = Callable[[Call], Awaitable[Json | EventStream | Response]]
 
 
-def route(path: str, handler: Handler, methods: Sequence[str] = ("POST",)) -> Route:
+class Body(NamedTuple):
+    """How a route's body is read."""
+
+    parse: Callable[[Request, bytes], Awaitable[Json]] = lambda _, data: payload.parse(data)
+    most: int = 0  # bytes. Default: JSON's limit.
+
+
+def route(path: str, handler: Handler, methods: Sequence[str] = ("POST",), body: Body = Body()) -> Route:  # noqa: B008
     """The handler, and then its stream, is cancelled when the caller leaves. Its errors go out in OpenAI's form."""
-    return Route(path, _Endpoint(handler), methods=list(methods), name=path)
+    return Route(path, _Endpoint(handler, body), methods=list(methods), name=path)
 
 
 def handler_of(routes: Iterable[BaseRoute], method: str, path: str) -> Handler:
@@ -74,14 +81,14 @@ def handler_of(routes: Iterable[BaseRoute], method: str, path: str) -> Handler:
 class _Endpoint:
     held = 0  # bytes, in this process
 
-    def __init__(self, handler: Handler) -> None:
-        self.handler = handler
+    def __init__(self, handler: Handler, body: Body) -> None:
+        self.handler, self._body = handler, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         with contextlib.ExitStack() as cleanup, contextlib.suppress(ClientDisconnect):
             try:
-                data = await _read(request, cleanup)
+                data = await _read(request, cleanup, self._body.most or payload.MAX_BODY_BYTES)
             except JaxserveError as error:
                 return await error_response(error)(scope, receive, send)
             await _while_connected(self._answer(request, data, send), receive)
@@ -89,7 +96,7 @@ class _Endpoint:
     async def _answer(self, request: Request, data: bytes, send: Send) -> None:
         async with contextlib.AsyncExitStack() as cleanup:
             try:
-                body = await payload.parse(data) if data else {}
+                body = await self._body.parse(request, data) if data else {}
                 reply = await self.handler(Call(request, body, len(data), request.scope["state"]["request_id"]))
                 if isinstance(reply, EventStream):
                     cleanup.push_async_callback(reply.chunks.aclose)
@@ -104,15 +111,15 @@ class _Endpoint:
             await sending
 
 
-async def _read(request: Request, cleanup: contextlib.ExitStack) -> bytes:
+async def _read(request: Request, cleanup: contextlib.ExitStack, most: int) -> bytes:
     """The body counts as held until `cleanup` runs."""
     headers, parts, size = request.headers, [], 0
 
     def release() -> None:
         _Endpoint.held -= size
 
-    if int(headers.get("content-length", 0)) > payload.MAX_BODY_BYTES:
-        raise payload.too_large()
+    if int(headers.get("content-length", 0)) > most:
+        raise payload.too_large(most)
     cleanup.callback(release)
 
     async def take(part: bytes) -> None:
@@ -120,8 +127,8 @@ async def _read(request: Request, cleanup: contextlib.ExitStack) -> bytes:
         parts.append(part)
         size += len(part)
         _Endpoint.held += len(part)
-        if size > payload.MAX_BODY_BYTES:
-            raise payload.too_large()
+        if size > most:
+            raise payload.too_large(most)
         if size > payload.INLINE_BYTES and _Endpoint.held > MAX_HELD_BYTES:
             raise Overloaded(f"the server holds its limit of {MAX_HELD_BYTES} bytes of requests; retry shortly")
 

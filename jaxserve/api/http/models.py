@@ -48,7 +48,7 @@ async def _tokenize(gate: Gate, call: Call) -> Json:
     prompt: str | Chat | None = fields.take("prompt", checks.text, limits.MAX_PROMPT_CHARS)
     if (prompt is None) == (fields.take("messages") is None):
         raise InvalidRequest("give either prompt or messages")
-    given = read_chat(fields) if prompt is None else prompt
+    given = await gate.fetch_images(read_chat(fields)) if prompt is None else prompt
     add, with_strings = fields.flag("add_special_tokens", True), fields.flag("return_token_strs")
     fields.finish()
     ids = await in_turn(call.size, lambda: backend.tokenize(given, add_special_tokens=add))

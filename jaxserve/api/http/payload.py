@@ -34,8 +34,8 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-def too_large() -> Refusal:
-    message = f"the body is larger than the limit of {MAX_BODY_BYTES} bytes; split the request"
+def too_large(most: int = 0) -> Refusal:
+    message = f"the body is larger than the limit of {most or MAX_BODY_BYTES} bytes; split the request"
     return Refusal(message, status=413, code="body_too_large")
 
 

@@ -48,6 +48,28 @@ class Meter:
     def layer(self, backend: Backend, info: ModelInfo) -> Backend:
         return _Metered(backend, self, info)
 
+    async def admit(self, tenant: str, tier: Tier, tokens: int, admitted: bool = False) -> Ticket | None:
+        """A stored batch is held to the limit on tokens alone, so that it leaves its tenant's slots free."""
+        if not _is_limited(tier):
+            return None
+        if tokens > tier.tokens_per_minute > 0:
+            raise Refusal(
+                f"the request could use {tokens} tokens, and your limit is {tier.tokens_per_minute} a minute; "
+                "shorten it, or lower max_tokens",
+                code="request_too_large",
+            )
+        batch = calls.current().caller.batch
+        ticket = Ticket(tenant, (int(not batch), 0 if admitted else tokens))
+        waived = ("tokens_per_minute", "concurrency") * admitted + ("requests_per_minute", "concurrency") * batch
+        held = tier.model_copy(update=dict.fromkeys(waived, 0)) if waived else tier
+        verdict = await self.limits.admit(ticket, held)
+        calls.tell(_headers(verdict, tier))
+        if limit := LIMITS[verdict.refused]:
+            self.refusals[limit] += 1
+            wait = max(verdict.wait_ms, 1) / 1000
+            raise RateLimited(f"you have reached your {limit} of {getattr(tier, limit)}; retry in {wait:.1f} s", wait)
+        return ticket
+
 
 class _Metered(Wrapper):
     def __init__(self, backend: Backend, meter: Meter, info: ModelInfo) -> None:
@@ -90,7 +112,7 @@ class _Metered(Wrapper):
             size_of(each) / (CHARS_PER_TOKEN if isinstance(each, str | TextPair) else 1) for each in request.inputs
         )
         tokens = sum(min(math.ceil(size), self._info.max_model_len) for size in sizes)
-        ticket = await self._admit(request, tier, tokens)
+        ticket = await self._meter.admit(request.tenant, tier, tokens)
         usage = Usage(request.tenant, request.request_id, self._info.model, request.task, tokens)
         try:
             encoded = await self.inner.encode(request)
@@ -126,7 +148,7 @@ class _Metered(Wrapper):
         tokens = prompt + sum(min(each, GUESSED_OUTPUT) if guessed else each for each in rest)
         if guessed and prompt < tier.tokens_per_minute:
             tokens = min(tokens, tier.tokens_per_minute)
-        ticket = await self._admit(request, tier, tokens, admitted)
+        ticket = await self._meter.admit(request.tenant, tier, tokens, admitted)
         usage, unfinished, begun = record or Usage("", "", "", "", prompt), request.sampling.n, False
         try:
             async with contextlib.aclosing(self.inner.generate(request)) as events:
@@ -148,28 +170,6 @@ class _Metered(Wrapper):
             raise
         finally:
             self._end(ticket, usage, "failed", recorded=False)
-
-    async def _admit(self, request: AnyRequest, tier: Tier, tokens: int, admitted: bool = False) -> Ticket | None:
-        """A stored batch is held to the limit on tokens alone, so that it leaves its tenant's slots free."""
-        if not _is_limited(tier):
-            return None
-        if tokens > tier.tokens_per_minute > 0:
-            raise Refusal(
-                f"the request could use {tokens} tokens, and your limit is {tier.tokens_per_minute} a minute; "
-                "shorten it, or lower max_tokens",
-                code="request_too_large",
-            )
-        batch = calls.current().caller.batch
-        ticket = Ticket(request.tenant, (int(not batch), 0 if admitted else tokens))
-        waived = ("tokens_per_minute", "concurrency") * admitted + ("requests_per_minute", "concurrency") * batch
-        held = tier.model_copy(update=dict.fromkeys(waived, 0)) if waived else tier
-        verdict = await self._meter.limits.admit(ticket, held)
-        calls.tell(_headers(verdict, tier))
-        if limit := LIMITS[verdict.refused]:
-            self._meter.refusals[limit] += 1
-            wait = max(verdict.wait_ms, 1) / 1000
-            raise RateLimited(f"you have reached your {limit} of {getattr(tier, limit)}; retry in {wait:.1f} s", wait)
-        return ticket
 
     def _end(
         self, ticket: Ticket | None, usage: Usage, outcome: Outcome | None, recorded: bool = True

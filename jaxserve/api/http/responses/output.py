@@ -77,11 +77,7 @@ class Output:
             self.response = self.response | marks(event.origin) | {"system_fingerprint": event.fingerprint}
             self._prompt_tokens = len(event.origin.prompt_token_ids) or self._prompt_tokens
         if self.latest is None:
-            self.response = self.response | {"status": "in_progress", "seed": event.seed}
-            self.response["system_fingerprint"] = event.fingerprint
-            if not self._count:
-                self._emit("response.created", response=self.response)
-            self._emit("response.in_progress", response=self.response)
+            self._begin(event)
         self.latest = event
         self._output_tokens += len(event.token_ids)
         self._spelling.add(logprobs)
@@ -97,16 +93,21 @@ class Output:
             if call.arguments:
                 self._write("function_call", call.arguments)
 
-    def end(self, error: JaxserveError | None, reasoning_tokens: int) -> None:
-        """With no error, an output that has not finished was cancelled."""
-        reason = self.latest.finish_reason if self.latest else None
-        status = "failed" if error else {"stop": "completed", None: "cancelled"}.get(reason, "incomplete")
-        if status == "completed" and not self._draft:
+    def settle(self, error: JaxserveError | None) -> list[Json]:
+        """Closes the last item, and gives them all."""
+        completed = not error and self._finish_reason == "stop"
+        if completed and not self._draft and (not self._done or self._done[-1]["type"] not in _STREAMS):
             self._open("message")
         calling = self._draft is not None and self._draft.kind == "function_call"
         cut = calling and self.latest is not None and self.latest.stop_reason is not None  # by a stop string
-        self._close("completed" if status == "completed" and not cut else "incomplete")
-        self.response = self.response | {"status": status, "output": self._done, "usage": self._usage(reasoning_tokens)}
+        self._close("completed" if completed and not cut else "incomplete")
+        return self._done
+
+    def end(self, error: JaxserveError | None, reasoning_tokens: int) -> None:
+        """With no error, an output that has not finished was cancelled."""
+        reason, done = self._finish_reason, self.settle(error)
+        status = "failed" if error else {"stop": "completed", None: "cancelled"}.get(reason, "incomplete")
+        self.response = self.response | {"status": status, "output": done, "usage": self._usage(reasoning_tokens)}
         if error:
             told = error_body(error)["error"]
             self._emit("error", code=told["code"], message=told["message"], param=told["param"])
@@ -117,6 +118,17 @@ class Output:
             self.response["completed_at"] = int(time.time())
         name = "incomplete" if status == "cancelled" else status  # the API has no event of its own for that
         self._emit(f"response.{name}", response=self.response)
+
+    @property
+    def _finish_reason(self) -> str | None:
+        return self.latest.finish_reason if self.latest else None
+
+    def _begin(self, event: Event) -> None:
+        self.response = self.response | {"status": "in_progress", "seed": event.seed}
+        self.response["system_fingerprint"] = event.fingerprint
+        if not self._count:
+            self._emit("response.created", response=self.response)
+        self._emit("response.in_progress", response=self.response)
 
     def _write(self, kind: str, text: str) -> None:
         draft = self._draft if self._draft and self._draft.kind == kind else self._open(kind)

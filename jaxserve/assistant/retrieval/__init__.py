@@ -1,0 +1,1 @@
+"""Vector stores, and the semantic cache."""

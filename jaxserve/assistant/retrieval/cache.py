@@ -1,0 +1,67 @@
+"""Answers a question with the answer to one that means the same, which the same end user asked in the same setting."""
+
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxserve.assistant.books import Json, own
+from jaxserve.assistant.config import DAY, Cache
+from jaxserve.assistant.context import digest
+from jaxserve.assistant.retrieval.stores import Stores
+
+CANDIDATES = 4
+_EXACT = re.compile(r"\d+(?:[.,]\d+)*|[+*/^<>=%$€£]|(?<=[\d\s])-(?=[\d\s])")
+_NEGATION = re.compile(r"\b(?:no|not|never|without|cannot|except)\b|n['’]t\b", re.IGNORECASE)
+
+
+def particulars(question: str) -> list[Any]:
+    """What an embedding barely registers, and an answer depends on. Two questions must agree in these."""
+    return [_EXACT.findall(question), len(_NEGATION.findall(question))]
+
+
+@dataclass(frozen=True)
+class Asked:
+    group: str  # a digest of all that must be equal
+    vector: np.ndarray
+
+
+class SemanticCache:
+    def __init__(self, stores: Stores, settings: Cache) -> None:
+        self._stores, self._index, self._context, self._settings = stores, stores.index, stores.context, settings
+        self._context.erasers["answers"] = self._erase
+
+    async def ask(self, question: str, store_names: Sequence[str], *setting: Any) -> Asked | None:
+        """None if the embedder would not read all of the question."""
+        backend, info = self._context.model(self._stores.settings.embedder, "embed")
+        if len(await backend.tokenize(self._stores.settings.query_prefix + question)) > info.max_model_len:
+            return None
+        files = [
+            (f["attempt"], f["status"], f["attributes"]) for name in store_names for f in await self._stores.files(name)
+        ]
+        return Asked(digest(particulars(question), files, *setting), (await self._index.embed([question]))[0])
+
+    async def find(self, asked: Asked) -> tuple[float, Json] | None:
+        """The similarity, and what was kept."""
+        for similarity, point in await self._index.nearest(asked.vector, CANDIDATES, {"group": asked.group}):
+            if similarity >= self._settings.threshold:
+                for kept in await self._context.books.entries(own("answers", point["attempt"])):
+                    return min(similarity, 1.0), kept
+        return None
+
+    async def keep(self, asked: Asked, answer: Json, sources: Sequence[str]) -> None:
+        name, ttl = secrets.token_hex(16), self._settings.ttl_days * DAY
+        for source in sources:
+            await self._context.derive(source, "answers", name)
+        await self._context.books.write(own("answers", name), {}, [answer | {"id": name}], create=True, ttl=ttl)
+        await self._index.add(
+            asked.vector[None], [{"group": asked.group, "attempt": name, "expires": time.time() + ttl}]
+        )
+
+    async def _erase(self, name: str) -> None:
+        if await self._context.books.delete(own("answers", name)):
+            await self._index.delete({"attempt": name})
