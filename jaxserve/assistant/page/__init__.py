@@ -9,7 +9,8 @@ from starlette.routing import BaseRoute
 from jaxserve.api.http.exchange import Call, route
 
 # They hold no data, and a browser cannot send a key with them.
-FILES = {"/": "index.html", **{f"/page/{name}": name for name in ("api.js", "app.js", "markdown.js", "style.css")}}
+PARTS = "api.js", "app.js", "chats.js", "items.js", "markdown.js", "style.css"
+FILES = {"/": "index.html", **{f"/page/{name}": name for name in PARTS}}
 TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
