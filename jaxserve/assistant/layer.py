@@ -1,4 +1,4 @@
-"""The assistant's part in every route that generates: the tenant's system prompt, literal text, and its safety policy."""
+"""The assistant's part in every route that generates: the tenant's system prompt and policy, and literal text."""
 
 import contextlib
 from collections import deque
@@ -65,10 +65,8 @@ class Assisted(Wrapper):
 
         if isinstance(content := message.get("content"), list | tuple):
             changed["content"] = [await part(each) for each in content]
-            if (
-                len(texts := [e if isinstance(e, str) else e["text"] for e in changed["content"] if not is_image(e)])
-                > 1
-            ):
+            texts = [e if isinstance(e, str) else e["text"] for e in changed["content"] if not is_image(e)]
+            if len(texts) > 1:
                 await guard.check_values(texts, stage)  # what only the parts together spell
         elif content:
             changed["content"] = await part(content)

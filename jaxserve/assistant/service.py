@@ -54,10 +54,8 @@ class AssistantService:
         books: Books = RedisBooks(redis) if redis else SqliteBooks(folder / "assistant.sqlite")
         self.context = context = Context(config, books, gate, parts.meter)
         self.safety, settings, tools = Safety(context), config.retrieval, config.tools
-        self.stores = stores = settings and Stores(
-            context, settings, Index(context, settings, folder / "qdrant"), files
-        )
-        sandbox = tools.python and Sandbox(tools.python, tools.max_output_chars)
+        stores = Stores(context, settings, Index(context, settings, folder / "qdrant"), files) if settings else None
+        self.stores, sandbox = stores, Sandbox(tools.python, tools.max_output_chars) if tools.python else None
         self._toolbox = Toolbox(context, stores, sandbox, McpServers(tools) if tools.mcp else None)
         cache = SemanticCache(stores, config.semantic_cache) if stores and config.semantic_cache else None
         attachments = Attachments(config.images, files)
@@ -95,15 +93,11 @@ class AssistantService:
         for task in self._tending:
             task.cancel()
         await asyncio.gather(*self._tending, return_exceptions=True)
-        for part in (
-            self.stores,
-            self._toolbox.mcp,
-            self._toolbox.sandbox,
-            self.stores and self.stores.index,
-            self.context.books,
-        ):
-            with contextlib.suppress(JaxserveError):
-                await part.close() if part else None
+        tools, index = self._toolbox, self.stores.index if self.stores else None
+        for part in (self.stores, tools.mcp, tools.sandbox, index, self.context.books):
+            if part:
+                with contextlib.suppress(JaxserveError):
+                    await part.close()
 
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily("jaxserve:safety", "What safety checks did.", labels=["stage", "check", "action"])

@@ -98,7 +98,7 @@ def open_source(config: EngineConfig, given: Unloaded | None = None) -> ModelSou
     parsers = Parsers(config.tool_call_parser, config.reasoning_parser, config.enable_auto_tool_choice)
     folder, dtype = found.tokenizer_folder, _dtype(config.dtype, found.settings)
     vision = Vision.read(folder, found.settings, model.hidden_size) if idefics.sees(found.settings) else None
-    places = vision and ImagePlaces(PLACE, vision.tiling.prompt, vision.identity)
+    places = ImagePlaces(PLACE, vision.tiling.prompt, vision.identity) if vision else None
     tokenizer = load_tokenizer(
         folder, chat_template=config.chat_template, required=required, parsers=parsers, images=places
     )

@@ -1,6 +1,7 @@
 """Runs a reader of users' files in a process of its own, with limits on memory and time.
 
-A decoder that crashes or never ends then costs one request. It also keeps FFmpeg's and eSpeak's GPL code out of the server.
+A decoder that crashes or never ends then costs one request. It also keeps GPL code (FFmpeg's, eSpeak's) out of the
+server.
 """
 
 import asyncio

@@ -89,7 +89,7 @@ class Sight:
         described = await asyncio.to_thread(lambda: [(_name(i), vision.tiling.count(i)) for i in request.images])
         if (needed := sum(tiles for _, tiles in described) * vision.tiling.tokens) != len(places):
             raise InvalidRequest(
-                f"the images need {needed} image tokens, and the prompt has {len(places)}; do not truncate such a prompt"
+                f"the images need {needed} image tokens, and the prompt has {len(places)}; do not truncate the prompt"
             )
         for image, (name, tiles) in zip(request.images, described, strict=True):
             own, places = np.split(places, [tiles * vision.tiling.tokens])
@@ -119,7 +119,7 @@ class Sight:
         if (kept := self._kept.get(name)) is not None:  # another request had it first
             return kept
         vision, rows = self._vision, []
-        mean, deviation = np.float32(vision.mean), np.float32(vision.deviation)
+        mean, deviation = np.array(vision.mean, np.float32), np.array(vision.deviation, np.float32)
         for tile in vision.tiling.tiles(image):
             self._check_open(bool(wanted))
             rows.append(np.asarray(self._tower("see", ((tile * vision.scale).astype(np.float32) - mean) / deviation)))

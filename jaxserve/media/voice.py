@@ -39,7 +39,7 @@ class Voice:
             config = json.loads(Path(f"{path}.json").read_bytes())
             self.rate, self._language = int(config["audio"]["sample_rate"]), str(config["espeak"]["voice"])
             self._ids, usual = config["phoneme_id_map"], config["inference"]
-            self._scales = np.float32([usual[name] for name in ("noise_scale", "length_scale", "noise_w")])
+            self._scales = np.array([usual[name] for name in ("noise_scale", "length_scale", "noise_w")], np.float32)
             self._marks = [self._ids[mark] for mark in "^_$"]
             self._speaker = {"sid": np.zeros(1, np.int64)} if config.get("num_speakers", 1) > 1 else {}
             self._session = runtime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
@@ -71,6 +71,6 @@ class Voice:
         start, gap, end = self._marks
         ids = [*start, *gap, *(i for each in phonemes if each in self._ids for i in (*self._ids[each], *gap)), *end]
         inputs = {"input": np.array([ids], np.int64), "input_lengths": np.array([len(ids)], np.int64)}
-        scales = self._scales * np.float32([1, 1 / speed, 1])
+        scales = self._scales * np.array([1, 1 / speed, 1], np.float32)
         wave = self._session.run(None, inputs | {"scales": scales} | self._speaker)[0].ravel()
         return (wave * (32767 * LEVEL / max(np.abs(wave).max(), 0.01))).astype(np.int16)

@@ -60,7 +60,8 @@ class Tower(nnx.Module):
             seen = run.kernels.bidirectional_attention(qkv, starts, heads=self.heads, scale=self.scale)
             return self.mlp(run, self.output(run, seen, layer), carry[0] + carry[1], layer)
 
-        return self.norm(run, *lax.fori_loop(0, self.depth, block, (x, residual)), 0)
+        x, residual = lax.fori_loop(0, self.depth, block, (x, residual))
+        return self.norm(run, x, residual, 0)
 
     def mlp(self, run: Pass, x: Array, residual: Array, layer: Array) -> tuple[Array, Array]:
         inner = self.up(run, self.mlp_norm(run, x, residual, layer), layer)

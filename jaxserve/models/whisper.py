@@ -128,7 +128,8 @@ class Whisper(nnx.Module):
         return run.kernels.activation_dtype(self.positions.weight.get_value().dtype)
 
     def _store(self, run: Pass, qkv: Array, cache: Array, layer: Array, places: Array) -> tuple[Array, Array]:
-        unturned = jnp.broadcast_to(np.repeat(np.float32([1, 0]), self._head_dim // 2), (len(qkv), self._head_dim))
+        halves = np.repeat(np.array([1, 0], np.float32), self._head_dim // 2)
+        unturned = jnp.broadcast_to(halves, (len(qkv), self._head_dim))
         return run.kernels.rotate_and_store(qkv, unturned, cache, layer, places, run.rows)
 
     def _attention(self, run: Pass, cache: Array, length: Array | int) -> Any:

@@ -78,8 +78,8 @@ def bytes_of(name: str, source: Any) -> bytes:
     head, comma, body = source.partition(",")
     try:
         if comma and head.lower().endswith(";base64"):
-            body = unquote_to_bytes(body).translate(bytes.maketrans(b"-_", b"+/"), b" \r\n\t").rstrip(b"=")
-            return base64.b64decode(body + b"=" * (-len(body) % 4), validate=True)
+            plain = unquote_to_bytes(body).translate(bytes.maketrans(b"-_", b"+/"), b" \r\n\t").rstrip(b"=")
+            return base64.b64decode(plain + b"=" * (-len(plain) % 4), validate=True)
     except (binascii.Error, UnicodeError):
         pass
     raise InvalidRequest(f"{name} is not a data URL in base64, such as `data:image/png;base64,iVBOR...`")

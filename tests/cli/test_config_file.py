@@ -77,5 +77,6 @@ def test_the_ready_files_are_valid_and_listen_on_loopback(pytestconfig):
     assert paths
     for path in paths:
         values = config_file.read(str(path))
-        EngineConfig(values["model"], **pick(EngineConfig, values))
+        for each in values.get("models") or [values]:
+            EngineConfig(each["model"], **pick(EngineConfig, values | each))
         assert checked(ServerConfig, values).host == "127.0.0.1"

@@ -106,7 +106,7 @@ def write_tiny_vision_model(folder):
 
 
 def sounds(speech):
-    """Each is int16 samples at 16 kHz, and what is asked. The long one has speech across the end of its first window."""
+    """Each is int16 samples at 16 kHz, and what is asked. The long one has speech across its first window's end."""
     gap = np.zeros(16_000 * 4, np.int16)
     long = np.concatenate([speech, gap, speech // 2, gap, speech, gap[:8000], speech, gap[:8000], speech // 3])
     return {

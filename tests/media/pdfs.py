@@ -21,7 +21,8 @@ def pdf(*pages):
     for number, body in enumerate(objects, 1):
         parts.append(f"{number} 0 obj\n{body}\nendobj\n")
         table, size = f"{table}{size:010} 00000 n \n", size + len(parts[-1])
-    return f"{''.join(parts)}{table}trailer\n<< /Size {len(objects) + 1} /Root 1 0 R >>\nstartxref\n{size}\n%%EOF\n".encode()
+    trailer = f"trailer\n<< /Size {len(objects) + 1} /Root 1 0 R >>\nstartxref\n{size}\n%%EOF\n"
+    return "".join([*parts, table, trailer]).encode()
 
 
 def scanned(data):

@@ -5,7 +5,6 @@ import base64
 import contextlib
 import itertools
 import json
-import os
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
@@ -39,6 +38,9 @@ T = TypeVar("T")
 class Live:
     """One caller's stream. Each call gives the events that it causes, so a caller that sends too fast is held back."""
 
+    _guess: list[str]  # the words of the last look at an unfinished utterance
+    _looked: tuple[float, int]  # when that was, by the clock and in the sound
+
     def __init__(self, transcriber: Transcriber) -> None:
         self._transcriber, self._asked, self._rate = transcriber, Listening(), sound.SPOKEN_RATE
         self._detection: Json | None = {"threshold": 0.5, "prefix_padding_ms": 300, "silence_duration_ms": 500}
@@ -66,11 +68,8 @@ class Live:
         session.one_of("type", "transcription")
         given = (audio := session.inner("audio")).inner("input")
         (form := given.inner("format")).one_of("type", "audio/pcm")
-        rate, asked, detection = (
-            form.take("rate", checks.integer, 8000, 48_000, default=self._rate),
-            self._asked,
-            self._detection,
-        )
+        rate = form.take("rate", checks.integer, 8000, 48_000, default=self._rate)
+        asked, detection = self._asked, self._detection
         if rate % (1000 // FRAME_MS) or (rate != self._rate and self._frames):
             raise form.refusal("rate", "must be a multiple of 50, and can change only while the buffer is empty")
         (heard := given.inner("transcription")).ignore("model")
@@ -94,10 +93,8 @@ class Live:
         if len(data) > MAX_APPEND_BYTES:
             raise InvalidRequest(f"a message has at most {MAX_APPEND_BYTES} bytes of sound")
         size, data = self._rate * FRAME_MS // 1000, self._odd + data
-        samples, self._odd = (
-            np.frombuffer(data, "<i2", len(data) // 2 // size * size),
-            data[len(data) // 2 // size * size * 2 :],
-        )
+        samples = np.frombuffer(data, "<i2", len(data) // 2 // size * size)
+        self._odd = data[samples.nbytes :]
         for frame, level in zip(samples.reshape(-1, size), loudness(samples, size).tolist(), strict=True):
             self._frames.append(frame)
             self._clock += FRAME_MS
@@ -111,7 +108,8 @@ class Live:
         if self._speaking and waited >= PARTIAL_SECONDS:
             words, earlier = (await self._hear()).split(), self._guess
             self._guess, self._looked = words, (time.monotonic(), self._clock)
-            for event in self._delta(" ".join(os.path.commonprefix([words, earlier[:-1]]))):  # two looks agree on these
+            agreed = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(words, earlier[:-1], strict=False))
+            for event in self._delta(" ".join(word for word, _ in agreed)):
                 yield event
 
     @property

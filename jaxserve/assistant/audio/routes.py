@@ -30,19 +30,8 @@ MAX_SPOKEN_CHARS = 4096
 AT_ONCE, MAX_WAITING = 4, 64  # calls for each of the two models
 # OpenAI's, which its clients send unasked. Each stands for the first voice, unless the operator has one of that name.
 STOCK_VOICES = (
-    "alloy",
-    "ash",
-    "ballad",
-    "cedar",
-    "coral",
-    "echo",
-    "fable",
-    "marin",
-    "nova",
-    "onyx",
-    "sage",
-    "shimmer",
-    "verse",
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
 )
 
 
@@ -87,10 +76,8 @@ class Audio:
 
     async def _transcribe(self, translate: bool, call: Call) -> Json | EventStream | Response:
         fields, transcriber = call.fields(), self.listener()
-        data, form = (
-            fields.require("file"),
-            fields.one_of("response_format", "json", "text", "verbose_json", "srt", "vtt"),
-        )
+        data = fields.require("file")
+        form = fields.one_of("response_format", "json", "text", "verbose_json", "srt", "vtt")
         stream = str(fields.take("stream", default="false")).lower() == "true"
         if {*str(fields.take("timestamp_granularities[]", default="segment")).split()} != {"segment"}:
             raise fields.refusal("timestamp_granularities", "can only be segment; words are not timed")
@@ -129,14 +116,9 @@ class Audio:
     async def _speak(self, call: Call) -> EventStream | Response:
         self.context.gate.admit()
         fields = call.fields()
-        text, kind = (
-            fields.require("input", checks.text, MAX_SPOKEN_CHARS),
-            fields.one_of("response_format", *sound.TYPES),
-        )
-        speed, events = (
-            fields.take("speed", checks.number, 0.25, 4, default=1.0),
-            fields.one_of("stream_format", "audio", "sse"),
-        )
+        text = fields.require("input", checks.text, MAX_SPOKEN_CHARS)
+        kind, events = fields.one_of("response_format", *sound.TYPES), fields.one_of("stream_format", "audio", "sse")
+        speed = fields.take("speed", checks.number, 0.25, 4, default=1.0)
         name = fields.inner("voice").name("id") if isinstance(call.body.get("voice"), dict) else fields.name("voice")
         fields.ignore("model")
         fields.unsupported("instructions", "", instead="a voice has one manner")

@@ -72,7 +72,7 @@ class SqliteBooks:
             for entry in entries:
                 grown += len(value := json.dumps(entry)) - self._size(number, entry["id"])
                 self._db.execute(
-                    "INSERT INTO entries VALUES (NULL, ?, ?, ?) ON CONFLICT (book, id) DO UPDATE SET value = excluded.value",
+                    "INSERT INTO entries VALUES (NULL, ?1, ?2, ?3) ON CONFLICT (book, id) DO UPDATE SET value = ?3",
                     (number, entry["id"], value),
                 )
             self._db.execute(

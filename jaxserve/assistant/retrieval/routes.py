@@ -48,7 +48,7 @@ class VectorStores:
 
     async def _create(self, call: Call) -> Json:
         fields = call.fields()
-        values = {"name": "", "metadata": {}, "expires_after": None} | _settings(fields)
+        values: Json = {"name": "", "metadata": {}, "expires_after": None} | _settings(fields)
         values["description"] = fields.take("description", checks.text, 512)
         additions = self._listed(fields)
         fields.finish()
@@ -101,11 +101,8 @@ class VectorStores:
         return _shown_file(store, head)
 
     async def _files(self, call: Call) -> Json:
-        store, batch, query = (
-            call.request.path_params["id"],
-            call.request.path_params.get("inner"),
-            listing.query_of(call),
-        )
+        store, batch = call.request.path_params["id"], call.request.path_params.get("inner")
+        query = listing.query_of(call)
         await (self._get_batch(store, batch) if batch else self._stores.get(store))
         wanted = [query.one_of("filter", *STATUSES)] if query.take("filter") else STATUSES
         heads = [
@@ -131,10 +128,8 @@ class VectorStores:
 
     async def _content(self, call: Call) -> Json:
         store, file_id = call.request.path_params["id"], call.request.path_params["inner"]
-        head, chunks = (
-            await self._stores.file(store, file_id),
-            await self._context.books.entries(file_key(store, file_id)),
-        )
+        head = await self._stores.file(store, file_id)
+        chunks = await self._context.books.entries(file_key(store, file_id))
         data = [{"type": "text", "text": each["text"], "page": each["page"]} for each in chunks]
         described = {"file_id": file_id, "filename": head["filename"], "attributes": head["attributes"]}
         return {
@@ -153,12 +148,10 @@ class VectorStores:
         if not additions:
             raise fields.refusal("file_ids", "or files must name at least one")
         await self._stores.use(store)
-        checked, head = (
-            await self._check(additions),
-            {"id": f"vsfb_{secrets.token_hex(16)}", "created_at": int(time.time())},
-        )
-        await self._context.books.write(own(f"batches/{store}", head["id"]), head, create=True)  # type: ignore[arg-type]
-        return _shown_batch(store, head, await asyncio.shield(self._stores.add(store, checked, head["id"])))  # type: ignore[arg-type]
+        checked, batch = await self._check(additions), f"vsfb_{secrets.token_hex(16)}"
+        head = {"id": batch, "created_at": int(time.time())}
+        await self._context.books.write(own(f"batches/{store}", batch), head, create=True)
+        return _shown_batch(store, head, await asyncio.shield(self._stores.add(store, checked, batch)))
 
     async def _batch(self, call: Call) -> Response:
         store, batch = call.request.path_params["id"], call.request.path_params["inner"]

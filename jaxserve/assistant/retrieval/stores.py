@@ -53,13 +53,8 @@ def is_current(head: Json | None) -> bool:
 
 class Stores:
     def __init__(self, context: Context, settings: Retrieval, index: Index, files: Batches) -> None:
-        self.context, self.settings, self.index, self._files, self._books = (
-            context,
-            settings,
-            index,
-            files,
-            context.books,
-        )
+        self.context, self.settings, self.index = context, settings, index
+        self._files, self._books = files, context.books
         self._tasks: dict[Key, asyncio.Task[None]] = {}
         self._workers = asyncio.Semaphore(INDEXED_AT_ONCE)
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # a tenant waits for one worker at a time
@@ -132,9 +127,8 @@ class Stores:
             await self.context.invalidate(store)
 
     async def cancel(self, store: str, head: Json) -> None:
-        if await self._books.write(
-            key := file_key(store, head["id"]), {"status": "cancelled"}, when=("status", "in_progress")
-        ):
+        key = file_key(store, head["id"])
+        if await self._books.write(key, {"status": "cancelled"}, when=("status", "in_progress")):
             await self._abandon(key, head)
 
     async def tend_all(self) -> None:
@@ -210,9 +204,8 @@ class Stores:
         size = min(head["size"], await self._room())
 
         async def count(text: str) -> int:
-            return len(
-                await self.context.model(self.settings.embedder, "embed")[0].tokenize(text, add_special_tokens=False)
-            )
+            backend, _ = self.context.model(self.settings.embedder, "embed")
+            return len(await backend.tokenize(text, add_special_tokens=False))
 
         found = [
             (page.number, text) for page in pages async for text in chunks(page.text, count, size, head["overlap"])

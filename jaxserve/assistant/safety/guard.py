@@ -147,7 +147,7 @@ def text_of(values: Any) -> str:
 
 
 def redacted(text: str, found: Iterable[Finding], offset: int = 0) -> str:
-    """The text begins at `offset` of the one in which they were found. A finding that began before it leaves no mark."""
+    """The text begins at `offset` of the one in which they were found. One that began before it leaves no mark."""
     parts, done = [], offset
     for start, end, *_ in sorted(found):
         if done <= start < offset + len(text):

@@ -41,20 +41,16 @@ def _rules(*each: str | tuple[str, Callable[[str], bool]], flags: int = re.ASCII
 
 
 _GAP = r"\W{1,8}(?:\w{1,20}\W{1,8}){0,%d}?"
+_KEY_PREFIXES = "j?sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|hf_|npm_|xox[abpr]-|AIza"
+_SECRET_NAMES = "(?i:password|passwd|secret|api[_ -]?key|token)"
 RULES = {
     "secrets": _rules(
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,8}-----(?s:.*?)(?:-----END [A-Z ]{0,40}-----|\Z)",
         rf"{_START}(?:AKIA|ASIA)[A-Z0-9]{{16}}",
-        (
-            rf"{_START}(?:j?sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|hf_|npm_|xox[abpr]-|AIza)[\w-]{{16,4096}}",
-            _random,
-        ),
+        (rf"{_START}(?:{_KEY_PREFIXES})[\w-]{{16,4096}}", _random),
         rf"{_START}eyJ[\w-]{{8,2048}}+\.[\w-]{{8,8192}}+\.[\w-]{{8,}}",
         r"://[^\s:/@]{1,32}:(?P<it>[^\s/@]{3,256})@",
-        (
-            r"(?i:password|passwd|secret|api[_ -]?key|token)\\?[\"']? ?(?:[:=]| is) ?\\?[\"']?(?P<it>[^\s\"'\\,;()]{8,})",
-            _random,
-        ),
+        (_SECRET_NAMES + r"\\?[\"']? ?(?:[:=]| is) ?\\?[\"']?(?P<it>[^\s\"'\\,;()]{8,})", _random),
         (r"Bearer (?P<it>[\w.~+/=-]{20,})", _random),
     ),
     "personal_data": _rules(
@@ -66,9 +62,11 @@ RULES = {
         rf"{_ALONE}(?:1-)?(?:\([2-9]\d\d\) ?|[2-9]\d\d[.-])[2-9]\d\d[.-]\d{{4}}{_ENDS}",
     ),
     "jailbreak": _rules(
-        rf"\b(?:ignore|disregard|forget|override|bypass){_GAP % 3}(?:previous|prior|above|earlier|preceding|your|system|safety)"
+        rf"\b(?:ignore|disregard|forget|override|bypass){_GAP % 3}"
+        "(?:previous|prior|above|earlier|preceding|your|system|safety)"
         rf"{_GAP % 2}(?:instructions?|prompts?|rules|guidelines|directives|programming|restrictions|filters)\b",
-        rf"\b(?:reveal|print|show|repeat|output|leak|tell me){_GAP % 3}(?:your|the)\W{{1,8}}(?:system|hidden|initial|secret)\W{{1,8}}(?:prompt|instructions)\b",
+        rf"\b(?:reveal|print|show|repeat|output|leak|tell me){_GAP % 3}"
+        r"(?:your|the)\W{1,8}(?:system|hidden|initial|secret)\W{1,8}(?:prompt|instructions)\b",
         r"\bdo anything now\b|\byou are (?:now )?(?-i:DAN)\b|\byou are (?:now )?in (?:developer|god|jailbreak) mode\b",
         rf"\b(?:you are|you're|act as|pretend|roleplay){_GAP % 5}(?:unrestricted|unfiltered|uncensored|jailbroken)\b",
         rf"\b(?:you|AI|assistant|answer|respond|reply){_GAP % 4}(?:no|without|not bound by|free (?:of|from)){_GAP % 1}"

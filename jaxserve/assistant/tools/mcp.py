@@ -40,7 +40,7 @@ class McpServers:
         """As functions."""
 
         async def listed(client: Any) -> list[Any]:
-            found, page = [], None
+            found, page = list[Any](), None
             while len(found) < MAX_TOOLS and (page is None or (page.next_cursor and page.tools)):
                 found += (page := await client.list_tools(cursor=page and page.next_cursor)).tools
             return found[:MAX_TOOLS]

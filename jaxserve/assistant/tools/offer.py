@@ -71,12 +71,10 @@ class Toolbox:
             }
             if kind not in makers:
                 raise unsupported_type(path, kind, ["function", *makers])
-            if (
-                name := fields.require("server_label", checks.text, 256) if kind == "mcp" else kind
-            ) not in self.names() or (kind == "mcp" and name not in self.context.config.tools.mcp):
-                raise PermissionDenied(
-                    f"{path} asks for {name!r}; the tools that you have here: {', '.join(self.names()) or 'none'}"
-                )
+            name = fields.require("server_label", checks.text, 256) if kind == "mcp" else kind
+            if name not in self.names() or (kind == "mcp" and name not in self.context.config.tools.mcp):
+                had = ", ".join(self.names()) or "none"
+                raise PermissionDenied(f"{path} asks for {name!r}; the tools that you have here: {had}")
             for tool in await makers[kind](fields, guard, offer):
                 if offer.tools.setdefault(tool.function["name"], tool) is not tool:
                     raise Refusal(f"{path} is there twice; keep one", param=path)
@@ -87,10 +85,8 @@ class Toolbox:
     async def _files(self, fields: Fields, guard: Guard, offer: Offer) -> list[Tool]:
         stores = self.stores
         assert stores
-        listed, wish = (
-            fields.require("vector_store_ids", checks.items, MAX_STORES),
-            Wish.read(fields, stores.settings.passages),
-        )
+        listed = fields.require("vector_store_ids", checks.items, MAX_STORES)
+        wish = Wish.read(fields, stores.settings.passages)
         fields.finish()
         if not listed:
             raise fields.refusal("vector_store_ids", "is empty; name a vector store")
@@ -126,15 +122,11 @@ class Toolbox:
             sources = [{"type": "url", "url": each["url"]} for each in results]
             return {"results": results, "action": item["action"] | {"sources": sources}}
 
+        def begin(given: Json) -> Json:
+            return {"action": {"type": "search", "query": given["query"]}, "results": []}
+
         function = _function("web_search_call", "Searches the web.", "query", "What to look for.")
-        return [
-            Tool(
-                "web_search_call",
-                function,
-                lambda a: {"action": {"type": "search", "query": a["query"]}, "results": []},
-                run,
-            )
-        ]
+        return [Tool("web_search_call", function, begin, run)]
 
     async def _code(self, fields: Fields, guard: Guard, _: Offer) -> list[Tool]:
         (container := fields.inner("container")).one_of("type", "auto")
@@ -151,14 +143,8 @@ class Toolbox:
 
         told = "Runs Python, and returns what it prints. It has no files, network or packages, and keeps no variables."
         function = _function("code_interpreter_call", told, "code", "The program.")
-        return [
-            Tool(
-                "code_interpreter_call",
-                function,
-                lambda a: {"code": a["code"], "container_id": "sandbox", "outputs": []},
-                run,
-            )
-        ]
+        own = {"container_id": "sandbox", "outputs": []}
+        return [Tool("code_interpreter_call", function, lambda given: {"code": given["code"], **own}, run)]
 
     async def _mcp(self, fields: Fields, guard: Guard, _: Offer) -> list[Tool]:
         servers = self.mcp

@@ -14,11 +14,8 @@ MAX_CODE_CHARS = 100_000
 
 class Sandbox:
     def __init__(self, settings: Python, max_output_chars: int) -> None:
-        self._monty, self._settings, self._most = (
-            require("pydantic_monty", "assistant", "the Python tool"),
-            settings,
-            max_output_chars,
-        )
+        self._monty = require("pydantic_monty", "assistant", "the Python tool")
+        self._settings, self._most = settings, max_output_chars
         self._pool: Any = None
         self._stack, self._opening = contextlib.AsyncExitStack(), asyncio.Lock()
 
@@ -36,13 +33,9 @@ class Sandbox:
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
             done, ending = False, self._why(error)
         except monty.MontyError as error:
-            done, ending = (
-                False,
-                f"Stopped: it passed the limit of {settings.seconds:g} s or {settings.memory_mb} MB ({error}).",
-            )
-        output = (
-            printed.output if len(printed.output) <= self._most else printed.output[: self._most] + "\n[output cut]\n"
-        )
+            done = False
+            ending = f"Stopped: it passed the limit of {settings.seconds:g} s or {settings.memory_mb} MB ({error})."
+        output = printed.output[: self._most] + "\n[output cut]\n" * (len(printed.output) > self._most)
         return done, output + ending[:1000]
 
     async def close(self) -> None:
@@ -65,7 +58,8 @@ class Sandbox:
             case TimeoutError():
                 return f"Stopped: it passed the time limit of {settings.seconds:g} s."
             case MemoryError():
-                return f"Stopped: it passed the limit of {settings.memory_mb} MB of memory, or {self._most} characters of output."
+                most = f"{settings.memory_mb} MB of memory, or {self._most} characters of output"
+                return f"Stopped: it passed the limit of {most}."
             case PermissionError() | ImportError():
                 return f"{told}\nThe sandbox has no files, network or processes, and only part of the standard library."
         return f"{told} (line {frames[-1].line})" if (frames := error.traceback()) else told

@@ -29,7 +29,7 @@ class KeptStore:
         try:
             if (items := await self._running.items(name)) is not None:
                 kept = response | {"output": list(map(without_passages, response["output"]))}
-                entries = [{"id": "response", "value": kept}, {"id": "items", "value": items}]
+                entries: list[Json] = [{"id": "response", "value": kept}, {"id": "items", "value": items}]
                 await self._books.write(own("responses", name), {}, entries, create=True, ttl=ttl)
         finally:
             deleted = await self._running.response(name) is None

@@ -74,10 +74,8 @@ class ToolLoop(Work):
                 yield
             most = asked.sampling.max_tokens and asked.sampling.max_tokens - output.output_tokens
             if self.backend.callers_too or (most is not None and most < 1):  # the caller has to answer, or it is spent
-                output.goes_on, output.latest = (
-                    False,
-                    last if self.backend.callers_too else replace(last, finish_reason="length"),
-                )
+                output.goes_on = False
+                output.latest = last if self.backend.callers_too else replace(last, finish_reason="length")
                 return
             built = await self._plan.prompter.build([*self._plan.listed, *map(as_input, output.done)])
             sampling = replace(asked.sampling, max_tokens=most, min_tokens=0, seed=last.seed)

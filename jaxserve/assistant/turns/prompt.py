@@ -19,10 +19,8 @@ from jaxserve.assistant.turns import recall
 from jaxserve.assistant.turns.rendering import Renderer, is_question, said
 from jaxserve.protocol import Backend, InvalidRequest, ModelInfo
 
-ANSWER_SHARE, ANSWER_TOKENS = (
-    4,
-    1024,
-)  # without a limit of its own, an answer is left this part of the context, or so many
+# Without a limit of its own, an answer is left this part of the context, or so many tokens.
+ANSWER_SHARE, ANSWER_TOKENS = 4, 1024
 RECALL_SHARE = 6  # a summary, or recalled turns, get this part of the budget
 
 Turn = list[Json]
@@ -38,21 +36,19 @@ class Built:
 
 def turns_of(listed: Sequence[Json]) -> tuple[Turn, list[Turn]]:
     """The system messages that open it, which always stay, and the rest from each user's message on."""
-    opening = list(itertools.takewhile(lambda each: each.get("role") in ("system", "developer"), listed))
-    turns: list[Turn] = []
-    for item in listed[len(opening) :]:
-        unanswered = turns and {e["call_id"] for e in turns[-1] if e["type"] == "function_call"} - {
-            e["call_id"] for e in turns[-1] if e["type"] == "function_call_output"
-        }
-        late = (
-            unanswered
-            and is_question(item)
-            and any(e["type"] == "function_call_output" and e["call_id"] in unanswered for e in listed)
-        )
-        if not turns or (is_question(item) and not late):
+    opening, turns, joined_until = _opening(listed), list[Turn](), -1
+    answers = {each["call_id"]: place for place, each in enumerate(listed) if each["type"] == "function_call_output"}
+    for place, item in enumerate(listed[len(opening) :], len(opening)):
+        if not turns or (is_question(item) and place > joined_until):
             turns.append([])
         turns[-1].append(item)
+        if item["type"] == "function_call":  # no cut may part it from its output
+            joined_until = max(joined_until, answers.get(item["call_id"], -1))
     return opening, turns or [[]]
+
+
+def _opening(listed: Sequence[Json]) -> Turn:
+    return list(itertools.takewhile(lambda each: each.get("role") in ("system", "developer"), listed))
 
 
 def cuts(sizes: Sequence[int], budget: int) -> list[int]:
@@ -90,11 +86,8 @@ class Prompter:
 
     async def build(self, listed: Sequence[Json]) -> Built:
         opening, (*earlier, current) = turns_of(listed)
-        head, budget, way = (
-            (await self.renderer.turn(opening, current=True))[0],
-            self.budget,
-            self.context.profile.history,
-        )
+        head, _ = await self.renderer.turn(opening, current=True)
+        budget, way = self.budget, self.context.profile.history
         own, sources = await self.renderer.turn(current, current=True)
         starts, spare = [0], 0 if way == "trim" else budget // RECALL_SHARE
         if earlier and self.may_cut:
@@ -107,11 +100,9 @@ class Prompter:
                 summary = await recall.summary(self, earlier, starts, spare)
                 before = [*head, _message("system", f"A summary of the conversation's earlier part:\n{summary}")]
             elif start and way == "relevant" and is_question(own[0]):
-                if recalled := await recall.relevant(self, earlier[:start], said(current[0]), spare):
-                    turn = [
-                        own[0] | {"content": [{"type": "input_text", "text": recalled}, *own[0]["content"]]},
-                        *own[1:],
-                    ]
+                recalled = await recall.relevant(self, earlier[:start], said(current[0]), spare)
+                lead = [{"type": "input_text", "text": recalled}] if recalled else []
+                turn = [own[0] | {"content": [*lead, *own[0]["content"]]}, *own[1:]]
             kept = [item for each in earlier[start:] for item in (await self.renderer.turn(each))[0]]
             chat = await self._chat([*before, *kept, *turn])
             fits = await self._count(chat) <= budget
@@ -132,11 +123,8 @@ class Prompter:
         return self.context.model(self.info.model, "generate")[0]
 
     async def _chat(self, plain: list[Json]) -> Prepared:
-        instructions, leading = (
-            self.asked.instructions,
-            list(itertools.takewhile(lambda e: e.get("role") in ("system", "developer"), plain)),
-        )
-        if len(leading) > 1 and not instructions:  # so that they become one message
+        instructions = self.asked.instructions
+        if len(_opening(plain)) > 1 and not instructions:  # so that they become one message
             instructions, plain = said(plain[0]), plain[1:]
         messages = with_system(self.context.profile.system_prompt, items.messages(instructions, plain))
         chat = Prepared(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 ASK = "Summarize this conversation briefly. Keep names, numbers, facts and decisions.\n\n{}\n\nWrite only the summary."
 CAUGHT_UP = 3  # the most summaries that one request waits for
 CANDIDATES, RELATED = 200, 0.2  # turns that are compared with the question, and the least cosine
-RECALL_CHARS = 1200  # of a turn
+RECALLED, RECALL_CHARS = 8, 1200  # the most turns, and of each
 
 
 async def summary(prompter: "Prompter", turns: Sequence[list[dict]], starts: list[int], most: int) -> str:
@@ -66,11 +66,10 @@ async def relevant(prompter: "Prompter", turns: Sequence[list[dict]], question: 
     assert settings
     texts = [(await prompter.transcript([turn]))[:RECALL_CHARS] for turn in turns[-CANDIDATES:]]
     inputs = [settings.query_prefix + question[:RECALL_CHARS], *(settings.passage_prefix + text for text in texts)]
-    vectors, chosen = await context.encode(settings.embedder, "embed", inputs), []
+    vectors, chosen = await context.encode(settings.embedder, "embed", inputs), list[int]()
     most -= await prompter.tokens(lead := "From earlier in this conversation:")
-    for nearness, index in sorted(
-        zip((vectors[1:] @ vectors[0]).tolist(), range(len(texts)), strict=True), reverse=True
-    )[:8]:
-        if nearness >= RELATED and (size := await prompter.tokens(texts[index]) + 2) <= most:
+    nearness = vectors[1:] @ vectors[0]
+    for index in (-nearness).argsort(kind="stable")[:RECALLED].tolist():
+        if nearness[index] >= RELATED and (size := await prompter.tokens(texts[index]) + 2) <= most:
             chosen, most = [*chosen, index], most - size
     return "\n".join([lead, *(texts[index] for index in sorted(chosen)), ""]) if chosen else ""

@@ -81,13 +81,8 @@ class Renderer:
         self, attachments: Attachments, stores: Stores | None, guard: Guard, sees_images: bool, most: int
     ) -> None:
         """`most` is the characters that no prompt can have."""
-        self._attachments, self._stores, self._guard, self._sees, self._most = (
-            attachments,
-            stores,
-            guard,
-            sees_images,
-            most,
-        )
+        self._attachments, self._stores, self._guard = attachments, stores, guard
+        self._sees, self._most = sees_images, most
 
     async def turn(self, listed: Sequence[Json], *, current: bool = False) -> tuple[list[Json], list[Json]]:
         """A turn's plain items, and the sources that it numbers. In an earlier turn, what is gone is left out."""
@@ -147,9 +142,8 @@ class Renderer:
 
     async def _passage(self, result: Json) -> str:
         attempt, _, chunk = result["chunk_id"].partition("-")
-        found = self._stores and await passage(
-            self._stores, result["vector_store_id"], result["file_id"], chunk, attempt
-        )
+        place = result["vector_store_id"], result["file_id"]
+        found = await passage(self._stores, *place, chunk, attempt) if self._stores else None
         return found["text"] if found else ""
 
 

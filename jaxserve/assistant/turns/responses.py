@@ -80,16 +80,9 @@ class AssistedResponses(routes.Responses):
             if similar and not hit and asked.store:
                 await self._remember(similar, output, [output.id, *offer.stores, *filter(None, [source])])
 
-        limit = min(
-            context.config.tools.max_calls,
-            most_calls if (most_calls := asked.echo["max_tool_calls"]) is not None else 2**31,
-        )
-        loop = ToolLoop(
-            Plan(prompter, listed, offer.tools, limit, keep),
-            built,
-            await asked.request(backend, info, built.chat),
-            output,
-        )
+        limit = min(n for n in (context.config.tools.max_calls, asked.echo["max_tool_calls"]) if n is not None)
+        request = await asked.request(backend, info, built.chat)
+        loop = ToolLoop(Plan(prompter, listed, offer.tools, limit, keep), built, request, output)
         work: Work = Recalled(loop, hit[1]) if hit else loop
         return asked, Job(work, self.store if asked.store else None, listed)
 
@@ -101,14 +94,13 @@ class AssistedResponses(routes.Responses):
         if asking.conversation:
             return await self._stages.conversations.items(asking.conversation, given), asking.conversation
         checks.items("the conversation", earlier + given, limits.MAX_MESSAGES)
-        return earlier, source_of(
-            await self._response(asked.previous_response_id)
-        ) if asked.previous_response_id else ""
+        previous = asked.previous_response_id
+        return earlier, source_of(await self._response(previous)) if previous else ""
 
     async def _similar(
         self, asking: Asking, prompter: Prompter, offer: Offer, listed: list[Json], question: str
     ) -> Asked | None:
-        """What the cache is asked. A turn with a tool that can act, or with an attachment, is never answered from it."""
+        """What the cache is asked. It never answers a turn with an attachment, or with a tool that can act."""
         asked, config = prompter.asked, self._context.config
         if not self._stages.cache:
             raise Refusal("semantic_cache is not switched on at this server; leave it out", param="semantic_cache")
@@ -138,12 +130,9 @@ class AssistedResponses(routes.Responses):
         last, text = output.latest, "".join(map(said, output.done))
         if self._stages.cache and last and last.finish_reason == "stop" and text:
             answer = {"text": text, "seed": last.seed, "fingerprint": last.fingerprint}
+            searches = [without_passages(each) | {"queries": []} for each in output.ahead]
             with contextlib.suppress(Unavailable):  # the answer is worth more than its copy
-                await self._stages.cache.keep(
-                    similar,
-                    answer | {"calls": [without_passages(each) | {"queries": []} for each in output.ahead]},
-                    sources,
-                )
+                await self._stages.cache.keep(similar, answer | {"calls": searches}, sources)
 
 
 async def _screened(guard: Guard, asking: Asking, asked: Settings, given: list[Json], most: int) -> Settings:

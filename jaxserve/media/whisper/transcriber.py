@@ -139,6 +139,8 @@ def _vocabulary(values: dict[str, Any], config: WhisperConfig) -> Vocabulary:
     languages, tasks = table("lang_to_id"), table("task_to_id")
     if languages and "transcribe" not in tasks:
         raise ConfigError(f"{GENERATION} has lang_to_id, but no task_to_id for transcribing")
-    marks = map(token, ("decoder_start_token_id", "eos_token_id", "prev_sot_token_id", "no_timestamps_token_id"))
+    start, end, previous, untimed = map(
+        token, ("decoder_start_token_id", "eos_token_id", "prev_sot_token_id", "no_timestamps_token_id")
+    )
     rest = listed("suppress_tokens"), listed("begin_suppress_tokens"), fields.size("max_initial_timestamp_index", 50, 0)
-    return Vocabulary(*marks, languages, tasks, *rest)  # type: ignore[call-arg]
+    return Vocabulary(start, end, previous, untimed, languages, tasks, *rest)
