@@ -130,7 +130,7 @@ class AssistedResponses(routes.Responses):
         last, text = output.latest, "".join(map(said, output.done))
         if self._stages.cache and last and last.finish_reason == "stop" and text:
             answer = {"text": text, "seed": last.seed, "fingerprint": last.fingerprint}
-            searches = [without_passages(each) | {"queries": []} for each in output.ahead]
+            searches: list[Json] = [without_passages(each) | {"queries": []} for each in output.ahead]
             with contextlib.suppress(Unavailable):  # the answer is worth more than its copy
                 await self._stages.cache.keep(similar, answer | {"calls": searches}, sources)
 
