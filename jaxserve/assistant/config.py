@@ -146,7 +146,7 @@ class Speech(Strict):
 
 class Profile(Strict):
     system_prompt: str = ""
-    safety: Name = ""
+    safety: str = ""
     tools: list[Name] | None = None
     history: Literal["trim", "relevant", "summarize"] = "trim"
     max_prompt_tokens: Annotated[int, Field(ge=0, le=2**31)] = 0

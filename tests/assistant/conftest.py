@@ -85,6 +85,6 @@ def texts(client, conversation):
 
 @contextlib.contextmanager
 def refused(status, told=""):
-    with pytest.raises(openai.APIStatusError, match=told or None) as caught:
+    with pytest.raises(openai.APIStatusError) as caught:
         yield caught
-    assert caught.value.status_code == status, caught.value
+    assert (caught.value.status_code, told in caught.value.response.text) == (status, True), caught.value

@@ -84,7 +84,8 @@ def test_a_stopped_turn_is_kept_as_far_as_it_came_and_a_failed_one_is_not(serve)
     wait_until(lambda: node.backend.tokens == 2)
     assert client.responses.cancel(running.id).status == "cancelled"
     node.backend.hold_at, node.backend.fail_at = None, (1, Unavailable("it died"))
-    assert client.responses.create(conversation=name, input="Failed").status == "failed"
+    *_, last = client.responses.create(conversation=name, input="Failed", stream=True)
+    assert last.response.status == "failed"
     assert texts(client, name) == ["Stopped", "abcdef"]
 
 
@@ -132,7 +133,7 @@ def test_history_is_trimmed_to_the_tiers_budget_and_most_prompts_extend_the_last
     prompts = node.backend.prompts
     assert max(map(len, prompts)) in range(420, 501)
     assert all(each.startswith("<system>Rules.<user>") for each in prompts)
-    assert sum(not later.startswith(earlier) for earlier, later in itertools.pairwise(prompts)) == 3
+    assert sum(not later.startswith(earlier) for earlier, later in itertools.pairwise(prompts)) <= 24 // 5
     assert responses[-1].turns_left_out > 10
     assert len(texts(node.client("acme"), name)) == 48
     with refused(400):

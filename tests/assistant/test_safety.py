@@ -98,7 +98,7 @@ def test_what_a_stream_releases_depends_on_the_text_alone(serve):
         choices = [chunk.choices[0] for chunk in chat(node.client(), "Go", stream=True)]
         assert "".join(each.delta.content or "" for each in choices) == expected
         assert choices[-1].finish_reason == ("content_filter" if "Zed" in text else "stop")
-        assert node.client().completions.create(model="talker", prompt="Go").choices[0].text == expected
+        assert node.text("Go", max_tokens=999) == expected
 
 
 def test_a_blocked_sentence_is_in_no_event_token_or_record(serve):

@@ -50,7 +50,7 @@ def test_the_sandbox_stops_what_it_should_and_goes_on(tmp_path):
             "x = []\nwhile True: x.append('a' * 10**6 + str(len(x)))": (False, "16 MB"),
             "'a' * 10**12": (False, "16 MB"),
             "9 ** 9 ** 9 ** 9": (False, "Error|Stopped"),
-            "while True: print('a' * 50)": (False, "output cut"),
+            "while True: print('a' * 50)": (False, "200 characters"),
             f"print(open({str(own)!r}).read())": (False, "no files"),
             f"from pathlib import Path\nPath({str(own)!r}).write_text('changed')": (False, "no files"),
             f"import socket\nsocket.create_connection(('127.0.0.1', {host.partition(':')[2]}))": (False, "network"),

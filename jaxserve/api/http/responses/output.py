@@ -96,7 +96,8 @@ class Output:
     def settle(self, error: JaxserveError | None) -> list[Json]:
         """Closes the last item, and gives them all."""
         completed = not error and self._finish_reason == "stop"
-        if completed and not self._draft and (not self._done or self._done[-1]["type"] not in _STREAMS):
+        kinds = [each["type"] for each in self._done]
+        if completed and not self._draft and "function_call" not in kinds and not (kinds and kinds[-1] in _STREAMS):
             self._open("message")
         calling = self._draft is not None and self._draft.kind == "function_call"
         cut = calling and self.latest is not None and self.latest.stop_reason is not None  # by a stop string
