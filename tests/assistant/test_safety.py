@@ -7,6 +7,7 @@ import pytest
 
 from jaxserve.assistant.safety import rules
 from jaxserve.protocol import ConfigError, Unavailable
+from tests.api.serving import OLD_COMPLETIONS
 from tests.assistant.conftest import RETRIEVAL, refused, searching, store_of, texts
 from tests.assistant.models import Reader, Talker, calling
 from tests.cli.conftest import jaxserve  # noqa: F401
@@ -51,6 +52,7 @@ def test_a_rule_finds_what_it_should(kind, text, found):
     assert [text[start:end] for start, end in rules.spans(rules.RULES[kind], text)] == found
 
 
+@OLD_COMPLETIONS
 def test_blocked_input_reaches_the_model_by_no_route(serve):
     client = (node := serve(under(input={"jailbreak": "block", "rude": "block"}, max_violations=0))).client()
     halves = [{"type": "text", "text": text} for text in (ATTACK[:10], ATTACK[11:])]

@@ -10,11 +10,12 @@ from jaxserve.assistant import assistant_pb2 as pb
 from jaxserve.assistant.assistant_pb2_grpc import AssistantStub
 from jaxserve.media import sound
 from jaxserve.media.voice import Voice
+from tests.api.serving import OLD_COMPLETIONS
 from tests.assistant.conftest import refused
 from tests.media import cases
 from tests.media.conftest import needs_espeak, real_whisper, speech, voice_file  # noqa: F401
 
-pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("whisper")]
+pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("speech"), OLD_COMPLETIONS]
 WORDS, HEARD = cases.words(cases.SPOKEN), "conversation.item.input_audio_transcription"
 
 
@@ -68,7 +69,7 @@ def test_a_transcript_comes_in_openais_forms(node, speech):  # noqa: F811
 
 def test_a_bad_upload_gets_a_4xx(node):
     for data, options, told in (
-        (b"RIFF" * 99, {}, "sound"),
+        (b"RIFF" * 99, {}, "damaged"),
         (b"", {}, "empty"),
         (b"x", {"language": "zz"}, "language"),
     ):
@@ -95,7 +96,8 @@ def test_openais_realtime_client_gets_each_utterance_at_its_pause(node, speech):
             live.input_audio_buffer.append(audio=base64.b64encode(samples[start : start + 7001]).decode())
         events = {}
         while f"{HEARD}.completed" not in events:
-            events[(event := live.recv()).type] = event
+            event = live.recv()
+            events[event.type] = event
     assert events["error"].error.code == "input_audio_buffer_commit_empty"
     assert 600 <= events["input_audio_buffer.speech_started"].audio_start_ms <= 1000
     assert cases.words(events[f"{HEARD}.completed"].transcript) == WORDS

@@ -1,0 +1,21 @@
+"""`python -m benchmarks.assistant PART`. docs/assistant.md lists the parts."""
+
+import sys
+
+from benchmarks import parts
+from benchmarks.assistant import media, served
+
+BESIDE = {"images": media.images, "speech": media.speech}
+SERVED = {"retrieval": served.retrieval, "cache": served.cache, "turns": served.turns}
+
+
+def run(part: str, _: str, python: str | None, url: str | None) -> object:
+    if part in BESIDE:
+        return BESIDE[part](python or sys.executable)
+    with served.client(url or "http://127.0.0.1:8000") as client:
+        return SERVED[part](client)
+
+
+if __name__ == "__main__":
+    flags = {"python": "one with transformers and pillow", "url": "of a server that runs configs/assistant.yaml"}
+    parts.main("benchmarks.assistant", [*BESIDE, *SERVED], run, **flags)
