@@ -8,7 +8,9 @@ import yaml
 from tests.media.pdfs import pdf, scanned
 
 _DATA = yaml.safe_load(Path(__file__).with_name("corpus.yaml").read_text())
-QUESTIONS: list[tuple[str, str, str]] = _DATA["questions"]  # each with its file, and words that its answer has there
+# Each with its file, and words that its answer has there.
+HELD_OUT: list[tuple[str, str, str]] = _DATA["held out"]
+QUESTIONS: list[tuple[str, str, str]] = _DATA["questions"] + HELD_OUT
 SCAN = "boiler-scan.pdf"
 
 

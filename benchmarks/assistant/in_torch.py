@@ -24,7 +24,9 @@ def hear(model: Any, processor: Any, path: str, timed: bool) -> list[int]:
     long = {"truncation": False, "padding": "longest"} if len(samples) > 480_000 else {}
     inputs = processor(samples, sampling_rate=16_000, return_tensors="pt", return_attention_mask=True, **long)
     options = {"return_timestamps": timed, "language": "en", "task": "transcribe", "return_segments": True}
-    return [token for each in model.generate(**inputs, **options)["segments"][0] for token in each["tokens"].tolist()]
+    segments = [each["tokens"].tolist() for each in model.generate(**inputs, **options)["segments"][0]]
+    # Where a window ends early, transformers also keeps the timestamp that opens the unfinished segment.
+    return [token for each in segments for token in (each[:-1] if each[-1] == each[-2] else each)]
 
 
 if __name__ == "__main__":

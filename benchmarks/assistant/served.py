@@ -10,7 +10,7 @@ import openai
 import yaml
 
 from benchmarks.assistant import corpus
-from jaxserve.assistant.retrieval.cache import particulars
+from jaxserve.assistant.retrieval.cache import in_one_order, particulars, words_of
 
 THRESHOLDS = 0.8, 0.85, 0.9, 0.93, 0.95, 0.97, 0.99
 HERE = Path(__file__).parent
@@ -49,6 +49,7 @@ def retrieval(api: Any, distractors: bool = True) -> dict[str, Any]:
             "recall@5 in the scan": statistics.mean(
                 ranks[q] <= 5 for q, file, _ in corpus.QUESTIONS if file == corpus.SCAN
             ),
+            "recall@5, held out": statistics.mean(ranks[question] <= 5 for question, *_ in corpus.HELD_OUT),
             "missed": [question for question, rank in ranks.items() if rank > 5],
             "median ms": round(1000 * statistics.median(seconds)),
         }
@@ -66,7 +67,9 @@ def cache(api: Any) -> dict[str, Any]:
             [each.embedding for each in api.embeddings.create(model="embedder", input=pair).data] for pair in pairs
         ]
         cosines = np.array([np.dot(*each) for each in vectors])
-        alike = np.array([particulars(first) == particulars(second) for first, second in pairs])
+        alike = np.array(
+            [particulars(a) == particulars(b) and in_one_order(words_of(a), words_of(b)) for a, b in pairs]
+        )
         report[label] = {"pairs": len(pairs), "by cosine alone": {str(t): int(sum(cosines >= t)) for t in THRESHOLDS}}
         report[label]["hits"] = {str(t): int(sum(alike & (cosines >= t))) for t in THRESHOLDS}
         report[label]["highest cosine"] = round(float(cosines[alike].max()), 3)
@@ -76,7 +79,7 @@ def cache(api: Any) -> dict[str, Any]:
 def turns(api: Any) -> list[dict[str, Any]]:
     """Ten turns of one conversation: the tokens that each adds to the prompt, and those that it computes."""
     name, rows, before = api.conversations.create().id, [], 0
-    for question, *_ in corpus.QUESTIONS[::4]:
+    for question, *_ in corpus.QUESTIONS[:40:4]:
         options = {"temperature": 0, "max_output_tokens": 48, "extra_body": {"cache_salt": name}}
         usage = api.responses.create(conversation=name, input=question, **options).usage
         computed = usage.input_tokens - usage.input_tokens_details.cached_tokens

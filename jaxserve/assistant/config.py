@@ -94,7 +94,7 @@ class Retrieval(Strict):
 
 
 class Cache(Strict):
-    threshold: Share = 0.95
+    threshold: Share = 0.97
     ttl_days: Positive = 1
 
 

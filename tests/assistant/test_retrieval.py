@@ -45,6 +45,19 @@ def test_chunks_fit_overlap_within_bounds_and_lose_no_word(gaps, overlap):
     assert all(len(first & second) <= overlap for first, second in zip(marks, marks[1:], strict=False))  # noqa: RUF007
 
 
+def test_a_paragraph_ends_its_chunk_and_a_heading_joins_it():
+    async def count(text):
+        return len(text.split())
+
+    async def cut():
+        return [each async for each in chunks("\n\n".join(["# Bees", bees, nile]), count, 20, 4)]
+
+    bees, nile = "Bees make honey from nectar.", " ".join(f"w{n:03}" for n in range(30))
+    first, second, third = asyncio.run(cut())
+    assert first == f"# Bees\n\n{bees}"
+    assert 1 <= len(second.split()) + len(third.split()) - 30 <= 4
+
+
 def test_openais_client_drives_a_vector_store(serve):
     stores = (client := serve(RETRIEVAL).client()).vector_stores
     store = stores.create(name="Docs", expires_after={"anchor": "last_active_at", "days": 2})
@@ -164,7 +177,7 @@ def test_the_semantic_cache_answers_only_the_same_user_in_the_same_setting(serve
     assert [hit(question), hit(f"Please, {question}?")] == [False, True]
     assert not any([hit(question, "other"), hit(question, user="bo"), hit(question, cache=False)])
     assert not any([hit(question, instructions="In French."), hit(question.replace("2", "3")), hit(f"{question} not")])
-    assert not hit("where does the Nile flow")
+    assert not any([hit("where does the Nile flow"), hit(question.replace("hives of bees", "bees of hives"))])
     with refused(400, "safety_identifier"):
         hit(question, user=None)
 

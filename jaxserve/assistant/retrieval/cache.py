@@ -24,8 +24,18 @@ def particulars(question: str) -> list[Any]:
     return [_EXACT.findall(question), len(_NEGATION.findall(question))]
 
 
+def words_of(question: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"\w+", question.lower())))
+
+
+def in_one_order(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Of the words that both have. An embedding hardly tells `from A to B` from `from B to A`."""
+    return [word for word in first if word in second] == [word for word in second if word in first]
+
+
 @dataclass(frozen=True)
 class Asked:
+    words: list[str]
     group: str  # a digest of all that must be equal
     vector: np.ndarray
 
@@ -43,21 +53,24 @@ class SemanticCache:
         files = [
             (f["attempt"], f["status"], f["attributes"]) for name in store_names for f in await self._stores.files(name)
         ]
-        return Asked(digest(particulars(question), files, *setting), (await self._index.embed([question]))[0])
+        (vector,) = await self._index.embed([question])
+        return Asked(words_of(question), digest(particulars(question), files, *setting), vector)
 
     async def find(self, asked: Asked) -> tuple[float, Json] | None:
         """The similarity, and what was kept."""
         for similarity, point in await self._index.nearest(asked.vector, CANDIDATES, {"group": asked.group}):
             if similarity >= self._settings.threshold:
                 for kept in await self._context.books.entries(own("answers", point["attempt"])):
-                    return min(similarity, 1.0), kept
+                    if in_one_order(asked.words, kept["words"]):
+                        return min(similarity, 1.0), kept
         return None
 
     async def keep(self, asked: Asked, answer: Json, sources: Sequence[str]) -> None:
         name, ttl = secrets.token_hex(16), self._settings.ttl_days * DAY
         for source in sources:
             await self._context.derive(source, "answers", name)
-        await self._context.books.write(own("answers", name), {}, [answer | {"id": name}], create=True, ttl=ttl)
+        entry = answer | {"id": name, "words": asked.words}
+        await self._context.books.write(own("answers", name), {}, [entry], create=True, ttl=ttl)
         await self._index.add(
             asked.vector[None], [{"group": asked.group, "attempt": name, "expires": time.time() + ttl}]
         )

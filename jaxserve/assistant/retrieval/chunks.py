@@ -6,12 +6,25 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 Count = Callable[[str], Awaitable[int]]
 
 USUAL_CHARS = 5  # per token, as a first guess
+SHORT_SHARE = 6  # a paragraph under this part of a chunk, such as a heading, joins the next
 MOST_CHARS = 40  # per token: a tokenizer can make one unknown token of a word of any length
 _EDGES = [re.compile(each) for each in (r"\n\n", r"[.!?][\"'”)]*\s|[。！？\n]", r"\s")]  # the best first
 
 
 async def chunks(text: str, count: Count, size: int, overlap: int) -> AsyncGenerator[str, None]:
-    """Each has at most `size` tokens, and repeats at most `overlap` of the one before it."""
+    """Each has at most `size` tokens. Where a paragraph is cut, the next repeats at most `overlap` of them.
+
+    One vector for several topics finds none of them well, so a paragraph of some length ends its chunk.
+    """
+    start, least = 0, USUAL_CHARS * size // SHORT_SHARE
+    for gap in (*_EDGES[0].finditer(text), None):
+        if gap is None or gap.start() - start >= least:
+            async for chunk in _windows(text[start : gap and gap.start()], count, size, overlap):
+                yield chunk
+            start = gap.end() if gap else start
+
+
+async def _windows(text: str, count: Count, size: int, overlap: int) -> AsyncGenerator[str, None]:
     start = 0
     while True:
         end = start + await _fitting(text[start : start + MOST_CHARS * size], count, size)
