@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pallas_kernels.native.library import instruction_sets, thread_count
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def spread(values: Collection[float]) -> dict[str, object]:
     return {
@@ -16,11 +18,11 @@ def spread(values: Collection[float]) -> dict[str, object]:
     }
 
 
-def main(package: str, parts: Collection[str], run: Callable[..., object], **flags: str) -> None:
+def main(package: str, parts: Collection[str], run: Callable[..., object], model: str = MODEL, **flags: str) -> None:
     """`run` takes a part, a model and the `flags`, which are given here with their help. It returns the figures."""
     parser = argparse.ArgumentParser(prog=f"python -m {package}")
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=model)
     parser.add_argument("--output", type=Path, help="a JSON file, in which this part's figures are replaced")
     for name, text in flags.items():
         parser.add_argument(f"--{name}", help=text)

@@ -37,6 +37,7 @@ assistant:
   retrieval:
     embedder: embedder
     reranker: reranker
+    passages: 3  # a model this small recites all that it is given
   semantic_cache: {}
   tools:
     python: {}

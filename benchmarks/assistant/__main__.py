@@ -6,16 +6,15 @@ from benchmarks import parts
 from benchmarks.assistant import media, served
 
 BESIDE = {"images": media.images, "speech": media.speech}
-SERVED = {"retrieval": served.retrieval, "cache": served.cache, "turns": served.turns}
 
 
-def run(part: str, _: str, python: str | None, url: str | None) -> object:
+def run(part: str, model: str, python: str | None, url: str | None) -> object:
     if part in BESIDE:
         return BESIDE[part](python or sys.executable)
     with served.client(url or "http://127.0.0.1:8000") as client:
-        return SERVED[part](client)
+        return served.turns(client, model) if part == "turns" else getattr(served, part)(client)
 
 
 if __name__ == "__main__":
     flags = {"python": "one with transformers and pillow", "url": "of a server that runs configs/assistant.yaml"}
-    parts.main("benchmarks.assistant", [*BESIDE, *SERVED], run, **flags)
+    parts.main("benchmarks.assistant", [*BESIDE, "retrieval", "cache", "turns"], run, "smollm2", **flags)

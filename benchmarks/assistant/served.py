@@ -76,11 +76,11 @@ def cache(api: Any) -> dict[str, Any]:
     return report
 
 
-def turns(api: Any) -> list[dict[str, Any]]:
+def turns(api: Any, model: str, tokens: int = 48) -> list[dict[str, Any]]:
     """Ten turns of one conversation: the tokens that each adds to the prompt, and those that it computes."""
     name, rows, before = api.conversations.create().id, [], 0
     for question, *_ in corpus.QUESTIONS[:40:4]:
-        options = {"temperature": 0, "max_output_tokens": 48, "extra_body": {"cache_salt": name}}
+        options = {"model": model, "temperature": 0, "max_output_tokens": tokens, "extra_body": {"cache_salt": name}}
         usage = api.responses.create(conversation=name, input=question, **options).usage
         computed = usage.input_tokens - usage.input_tokens_details.cached_tokens
         rows.append({"prompt": usage.input_tokens, "new": usage.input_tokens - before, "computed": computed})

@@ -10,7 +10,7 @@ import numpy as np
 from jaxserve.protocol import Chat, Encoded, Event, MessageDelta, TextPair
 from jaxserve.protocol.events import joined
 from jaxserve.protocol.turn import ToolCallDelta
-from tests.scripted import ENCODER_INFO, INFO, ScriptedBackend, ScriptedEncoder
+from tests.scripted import ENCODER_INFO, INFO, TIMING, ScriptedBackend, ScriptedEncoder
 
 
 def words(text):
@@ -56,6 +56,7 @@ class Talker(ScriptedBackend):
                 await self._step(request, place, 0)
                 ending = None if place < len(kept) - 1 else "stop" if len(kept) == len(deltas) else "length"
                 own = {"finish_reason": ending, "message": delta if request.turn else None, "fingerprint": "f00d"}
+                own["timing"] = ending and TIMING
                 events.append(Event(index=index, offset=place, token_ids=(place % 200,), text=delta.content, **own))
                 if request.stream or ending:
                     yield events[-1] if request.stream else joined(events)

@@ -53,7 +53,7 @@ def test_it_streams_stops_and_keeps_its_history(serve, page):
     page.get_by_label("API key").fill("acme")
     page.keyboard.press("Enter")
     send(page, "First")
-    expect(page.locator(".status")).to_have_text(re.compile(r"^50 tokens · \d+\.\d tokens/s$"))
+    expect(page.locator(".status")).to_have_text("50 tokens · 49 tokens/s")
     node.backend.hold_at = 3
     send(page, "Second")
     expect(answers(page)).to_have_text([COUNTING, "w0 w1 w2"])
@@ -86,7 +86,7 @@ def test_it_carries_on_after_a_dropped_connection_and_a_reload(serve, page):
         page.reload()
         expect(page.locator("article")).to_have_text(["Count", "w0 w1 w2 w3"])
         node.backend.release.set()
-        expect(page.locator(".status")).to_have_text("50 tokens")
+        expect(page.locator(".status")).to_contain_text("50 tokens")
         expect(page.locator("article")).to_have_text(["Count", COUNTING])
     assert len(node.backend.requests) == 1
 

@@ -181,7 +181,8 @@ async function ask() {
   try {
     const [chat, model] = [await begin(own), $("model").value];
     const body = { model, conversation: chat.id, input: [question], tools: toolsOf(chat), background: true };
-    running = { id: (await call("v1/responses", { body: { ...body, include: ["file_search_call.results"] } })).id, question };
+    Object.assign(body, { temperature: $("temperature").valueAsNumber, include: ["file_search_call.results"] });
+    running = { id: (await call("v1/responses", { body })).id, question };
     const title = chat.model ? chat.title : [...(text || own.attached[0].name)].slice(0, 60).join("");
     chats.change(chat.id, { title, model, running });
     own.attached = [];
@@ -192,7 +193,7 @@ async function ask() {
     own.busy = false;
     draw();
   }
-  if (own === view) await read(own, running, shown, true);
+  if (own === view) await read(own, running, shown);
 }
 
 // The server keeps no turn that failed, so its text goes back to where it can be sent again.
@@ -201,19 +202,16 @@ function takeBack(question, ...nodes) {
   $("text").value ||= question.content.at(-1).text ?? "";
 }
 
-// Unless it is `live`, its first events are a replay, and their pace says nothing.
-async function read(own, running, shown, live = false) {
+async function read(own, running, shown) {
   const drafts = []; // by output index: the item, and its node
   const status = add(element("p", { className: "status" }, "Reading…"));
   const put = (index, item) => {
     drafts[index] = { item, node: add(item, drafts[index]?.node) };
     add(status);
   };
-  const times = []; // of the pieces of text, while they come as they are made
   let response, frame;
   const onConnected = (connected) => {
-    live &&= connected;
-    status.textContent = connected ? "" : "The connection was lost. Reconnecting…";
+    status.textContent = !connected ? "The connection was lost. Reconnecting…" : drafts.length ? "" : "Reading…";
   };
   Object.assign(own, { busy: true, response: running.id });
   draw();
@@ -225,7 +223,6 @@ async function read(own, running, shown, live = false) {
         put(event.output_index, event.item);
       } else if (["response.output_text.delta", "response.reasoning_text.delta"].includes(event.type)) {
         draft.item.content = [{ text: (draft.item.content?.[0]?.text ?? "") + event.delta }];
-        times.push(performance.now());
         cancelAnimationFrame(frame);
         frame = requestAnimationFrame(() => own === view && put(event.output_index, drafts[event.output_index].item));
       }
@@ -234,7 +231,7 @@ async function read(own, running, shown, live = false) {
     chats.change(own.id, { running: undefined });
     if (response.error) throw Object.assign(new Error(response.error.message), { failed: true });
     response.output.forEach((item, index) => put(index, item));
-    status.textContent = summary(response, live ? (times.at(-1) - times[0]) / 1000 : 0);
+    status.textContent = summary(response);
   } catch (error) {
     if (error.failed || error.status === 404) {
       cancelAnimationFrame(frame);
@@ -248,13 +245,11 @@ async function read(own, running, shown, live = false) {
   }
 }
 
-function summary({ status, usage, incomplete_details: details, output, turns_left_out: leftOut }, seconds) {
-  const tokens = usage?.output_tokens ?? 0;
-  const oneRun = output.every((each) => !each.call_id); // or the time would include the tools'
+function summary({ status, usage, incomplete_details: details, tokens_per_second: rate, turns_left_out: leftOut }) {
   return [
     status === "cancelled" ? "Stopped" : ENDINGS[details?.reason],
-    `${tokens} tokens`,
-    oneRun && seconds > 0.02 && `${((tokens - 1) / seconds).toFixed(1)} tokens/s`,
+    `${usage?.output_tokens ?? 0} tokens`,
+    rate && `${rate} tokens/s`,
     leftOut && `${leftOut} earlier turns did not fit`,
   ].filter(Boolean).join(" · ");
 }

@@ -18,6 +18,7 @@ class TurnOutput(Output):
         self.goes_on = False  # whatever its latest generation ended with
         self._with_passages, self._call = with_passages, dict[str, object]()
         self._earlier_prompts = self._earlier_cached = 0
+        self._timed_tokens, self._timed_seconds = 0, 0.0
 
     @property
     def done(self) -> list[Json]:
@@ -26,6 +27,14 @@ class TurnOutput(Output):
     @property
     def output_tokens(self) -> int:
         return self._output_tokens
+
+    def add(self, event: Event, logprobs: list[Json]) -> None:
+        """The rate is the engine's, since a safety policy releases text in bursts."""
+        super().add(event, logprobs)
+        if event.timing and event.timing.decode > 0:
+            self._timed_tokens += max(event.offset + len(event.token_ids) - 1, 0)
+            self._timed_seconds += event.timing.decode
+            self.response = self.response | {"tokens_per_second": round(self._timed_tokens / self._timed_seconds, 1)}
 
     def next_generation(self, prompt_tokens: int) -> None:
         self._earlier_prompts, self._prompt_tokens = self._earlier_prompts + self._prompt_tokens, prompt_tokens
