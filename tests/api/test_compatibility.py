@@ -41,7 +41,7 @@ def test_additions_are_compatible(file):
         (lambda file: setattr(field(file, "Output", "index"), "label", FieldDescriptorProto.LABEL_REPEATED), "index"),
         (lambda file: field(file, "GenerateRequest", "text").ClearField("oneof_index"), "GenerateRequest.text"),
         (lambda file: field(file, "SamplingParams", "seed").Clear(), "SamplingParams.seed"),
-        (lambda file: file.enum_type[1].value.pop(), "FINISH_REASON_LENGTH was `2`, and is now gone"),
+        (lambda file: file.enum_type[1].value.pop(2), "FINISH_REASON_LENGTH was `2`, and is now gone"),
         (lambda file: setattr(file.service[0].method[0], "server_streaming", True), "Inference/Generate"),
     ],
 )

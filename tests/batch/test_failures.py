@@ -45,7 +45,8 @@ def run_remote(backend, **settings):
         return run_batch(client, "in.jsonl", "out.jsonl", **settings)
 
 
-@pytest.mark.parametrize("word", ["SEGV", pytest.param("DIE", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("word", ["SEGV", "DIE"])
+@pytest.mark.slow
 def test_a_row_that_keeps_killing_the_engines_process_becomes_an_error_row(word):
     jobs.run(functools.partial(load, {"model": 0.01}), with_poison(word), "out.jsonl", {"max_outage": 0})
     assert_only_the_poison_failed()

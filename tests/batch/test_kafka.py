@@ -97,6 +97,7 @@ def test_results_are_keyed_by_request_id_and_bad_messages_are_dead_letters(clust
     assert cluster.committed() == 67
 
 
+@pytest.mark.slow
 def test_no_offset_is_committed_past_a_request_without_a_result(cluster):
     rows, backend = numbered(12), Seeded()
 

@@ -74,6 +74,7 @@ def test_running_requests_end_on_the_old_layout_and_waiting_ones_run_on_the_new(
         assert llm.backend.stats().generation_tokens == 64
 
 
+@pytest.mark.slow
 def test_if_it_is_interrupted_or_refused_the_old_layout_stays_and_nothing_leaks(checkpoint):
     def live_bytes():
         gc.collect()

@@ -20,7 +20,7 @@ from tests.drafters import Seer, always_draft
 from tests.engines import borrow, ids, lazy_llm, lazy_parts
 from tests.layouts import LAYOUTS
 
-ROUNDS, QUICK = 3, ("default", "experts", "every-axis")
+ROUNDS, QUICK = 3, ("default", "experts")
 ENGINES = {
     "default": ("smollm", {}),
     "reference": ("qwen2", {"kernels": "reference"}),

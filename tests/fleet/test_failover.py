@@ -200,6 +200,7 @@ def test_200_streams_outlast_kills_a_freeze_a_drain_and_a_gateway(spawn, redis_s
     assert [(record["outcome"], record["completion_tokens"]) for record in records] == [("finished", tokens)] * 200
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_replicas_spares_the_last_and_is_then_refused(spawn):
     fleet = Processes(spawn, 0.01)
     with Client(fleet.gateway().address) as client, ThreadPoolExecutor() as pool:

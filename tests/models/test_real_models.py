@@ -16,7 +16,7 @@ pytestmark = pytest.mark.hub
 
 
 MESHES = ["tensor=1", "tensor=2", "pipeline=2", "data=2", "expert=2", "data=2,pipeline=2,expert=2"]
-QUICK = {SMALLER: MESHES[:2], LARGER: [], EXPERTS: []}
+QUICK = {SMALLER: MESHES[:1], LARGER: [], EXPERTS: []}
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_attention_matches_float64_and_no_bit_depends_on_the_batch(any_kernels, 
     check_attention(sequences, window, rng)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow_without_device) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=slow_without_device) for seed in range(5)])
 def test_latent_attention_does_too(any_kernels, seed):
     """Seed 1 has DeepSeek-V3's sizes, and more heads than fit a tile. Seeds from 1 on cross every back end's split."""
     rng = np.random.default_rng(seed)

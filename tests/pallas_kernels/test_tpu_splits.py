@@ -45,6 +45,7 @@ def on_two_cores(sizes, dtype, heads, kv_heads, page_size, long, window, extras)
     return two, chunks, outs
 
 
+@pytest.mark.slow
 def test_a_split_decode_has_the_bits_of_prefill():
     """In float32, which hides no difference in a rounding."""
     *_, (prefill, decode, _, _) = on_two_cores(SHORT, F32, 3, 1, 32, 200, 110, True)

@@ -165,6 +165,7 @@ def test_a_compiled_kernel_is_read_back_from_disk_and_a_damaged_file_is_replaced
     assert lower() == compiled
 
 
+@pytest.mark.slow
 def test_a_step_lowers_to_calls_that_a_cuda_graph_can_hold(launch):
     kernels = build(Target(90, 132, launch.PASSES_DESCRIPTORS, launch.run, read(H100)))
     text = llama_step(kernels, 512).lower(lowering_platforms=("cuda",)).as_text()

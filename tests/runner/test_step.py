@@ -172,6 +172,7 @@ def test_the_memory_measured_for_a_step_covers_its_logits_and_the_slots(parts):
     assert 3 * rows < step < 100 * rows
 
 
+@pytest.mark.slow
 def test_the_users_own_jax_settings_change_nothing(checkpoint):
     script = """
 import sys
@@ -186,7 +187,8 @@ for fields in ({}, {"logprobs": 1, "min_tokens": 1}):
     assert printed.decode() == f"{greedy(PROMPT, 4)}\n" * 2
 
 
-@pytest.mark.parametrize("closed", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.parametrize("closed", [True, False])
+@pytest.mark.slow
 def test_closing_or_dropping_an_engine_frees_its_memory(checkpoint, closed):
     def live_bytes():
         gc.collect()

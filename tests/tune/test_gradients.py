@@ -74,6 +74,7 @@ def test_an_adapters_gradients_equal_pefts(checkpoint, family):
     assert_as_recorded(f"{family} lora", *gradients_of(checkpoint(family), family, SEQUENCES, lora=True))
 
 
+@pytest.mark.slow
 def test_dpo_with_an_adapter_equals_each_reply_scored_alone(checkpoint):
     examples = pairs(lambda prompt, reply, i: Branch(prompt + reply, len(prompt), (1, -1)[i]))
     settings = {"method": "dpo", "beta": cases.BETA, "lora": True, "remat": False}

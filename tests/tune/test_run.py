@@ -83,6 +83,7 @@ def test_a_run_resumes_from_its_last_checkpoint_to_the_same_bits(model, whole, t
     assert [row | {"seconds": 0} for row in resumed.history] == [row | {"seconds": 0} for row in whole.history]
 
 
+@pytest.mark.slow
 def test_another_run_does_not_take_up_a_folder(model, checkpoint, whole):
     for start, rows, changes, message in [
         (model, CHATS[1:], {}, "the data was .* or set allow_changes"),
