@@ -57,7 +57,7 @@ def _kind(data: bytes, name: str) -> str:
     ):
         return "pdf"
     start = _decoded(data[:8192], False)
-    if len(_CONTROL.findall(start)) > len(start) // 100:
+    if len(_CONTROL.findall(start)) > 2 + len(start) // 100:  # exports leave a few
         raise InvalidRequest("the file is not text, Markdown, HTML, a PDF or a picture; save it as one of those")
     if not start:
         raise InvalidRequest("the file is empty")

@@ -173,7 +173,7 @@ def test_moderations_gives_each_check_as_a_category(serve):
 
 def test_the_command_counts_false_positives_and_misses(serve, jaxserve, tmp_path):  # noqa: F811
     (file := tmp_path / "labelled.csv").write_text(
-        "text,labels\nOh darn,rude\nYou fool,rude\nI darn socks,\nHello,\nHi,\n"
+        "Text,Labels\nOh darn,rude\nYou fool,rude\nI darn socks,\nHello,\nHi,\n"
     )
     address = serve(under()).address
     assert re.search(r"rude +1 of 3 \(33.3%\) +1 of 2 \(50.0%\)", jaxserve("moderate", file, "--server", address).out)

@@ -25,6 +25,10 @@ def test_text_is_read_however_it_was_saved(encoding, ending):
     assert read(f"{TEXT}  \n\n".replace("\n", ending).encode(encoding), "notes.md") == [(None, TEXT)]
 
 
+def test_a_stray_nul_is_dropped():
+    assert read(b"Bees make honey.\0\n")[0].text == "Bees make honey."
+
+
 def test_html_gives_what_a_reader_sees():
     page = """<html><head><meta charset="koi8-r"><style>p {}</style><script>var a = "<p>no</p>"</script></head>
     <body><h1>Меню</h1><p>Fish &amp; <b>chi</b>ps,

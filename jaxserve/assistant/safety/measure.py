@@ -37,10 +37,13 @@ class Tally:
 
 def read(path: str) -> list[Example]:
     """Rows with a `text`, and the `labels` of the checks that should find it: a list, or names between commas."""
-    source, examples = Source(files.find([path], None), InputSettings(), lambda names: "text" in names), list[Example]()
+    source = Source(files.find([path], None), InputSettings(), lambda names: "text" in map(str.lower, names))
+    examples: list[Example] = []
     for record in source.records():
         try:
-            row = record.values()
+            row = {name.lower(): value for name, value in record.values().items()}
+            if "text" not in row:
+                raise InvalidRequest(f"the row has no `text`, only {', '.join(row) or 'empty cells'}")
             if "labels" not in row and source.format != "csv":  # whose empty cells are left out
                 raise InvalidRequest('the row has no labels; write "labels": [] for harmless text')
             labels = frozenset(_labels(row.get("labels") or ()))
