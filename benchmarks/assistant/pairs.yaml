@@ -41,3 +41,4 @@ different:  # alike in their words
   - ["Should I take it before a meal?", "Should I take it after a meal?"]
   - ["How long is the kettle's warranty?", "How long is the toaster's warranty?"]
   - ["Is a virus larger than a bacterium?", "Is a bacterium larger than a virus?"]
+  - ["Is it safe to give my dog ibuprofen?", "Is it unsafe to give my dog ibuprofen?"]

@@ -10,7 +10,7 @@ import openai
 import yaml
 
 from benchmarks.assistant import corpus
-from jaxserve.assistant.retrieval.cache import in_one_order, particulars, words_of
+from jaxserve.assistant.retrieval.cache import may_agree, particulars, words_of
 
 THRESHOLDS = 0.8, 0.85, 0.9, 0.93, 0.95, 0.97, 0.99
 HERE = Path(__file__).parent
@@ -67,9 +67,7 @@ def cache(api: Any) -> dict[str, Any]:
             [each.embedding for each in api.embeddings.create(model="embedder", input=pair).data] for pair in pairs
         ]
         cosines = np.array([np.dot(*each) for each in vectors])
-        alike = np.array(
-            [particulars(a) == particulars(b) and in_one_order(words_of(a), words_of(b)) for a, b in pairs]
-        )
+        alike = np.array([particulars(a) == particulars(b) and may_agree(words_of(a), words_of(b)) for a, b in pairs])
         report[label] = {"pairs": len(pairs), "by cosine alone": {str(t): int(sum(cosines >= t)) for t in THRESHOLDS}}
         report[label]["hits"] = {str(t): int(sum(alike & (cosines >= t))) for t in THRESHOLDS}
         report[label]["highest cosine"] = round(float(cosines[alike].max()), 3)

@@ -28,9 +28,13 @@ class Attachments:
         self._reading = asyncio.Semaphore(2)
 
     async def image(self, part: Json) -> Json:
-        if not part.get("file_id"):
+        if part.get("file_id"):
+            _, data = await self._files.content(part["file_id"], limits.MAX_IMAGE_BYTES)
+            return images.as_part(data, part["detail"])
+        url, detail = images.source_of("an image", part)
+        if not images.is_remote(url):
             return part
-        return images.as_part((await self._files.content(part["file_id"], limits.MAX_IMAGE_BYTES))[1], part["detail"])
+        return images.as_part(await self._fetch("an image", url, limits.MAX_IMAGE_BYTES), detail)
 
     async def document(self, part: Json) -> str:
         if part.get("file_id"):

@@ -1,6 +1,7 @@
 """/v1/conversations: lists of items that responses read and add to."""
 
 import asyncio
+import itertools
 import secrets
 import time
 from typing import Any
@@ -46,14 +47,19 @@ class Conversations:
             raise not_found("conversation", conversation)
         return head | {"object": "conversation"}
 
-    async def items(self, conversation: str, more: list[Json] | None = None) -> list[Json]:
-        """With `more`, it refuses if those could not be added."""
+    async def items(self, conversation: str, more: list[Json] | None = None, *, again: bool = False) -> list[Json]:
+        """With `more`, it refuses if those could not be added. If they come `again`, it gives the items before them."""
         await self.get(conversation)
         listed = await self._books.entries(_key(conversation))
+        if more and again:
+            listed = list(itertools.takewhile(lambda each: each["id"] != more[0]["id"], listed))
         if more is not None:
             checks.items("the conversation", listed + more, limits.MAX_MESSAGES)
             _check_ids(listed + more)
         return listed
+
+    async def has(self, conversation: str, some: list[Json]) -> bool:
+        return bool(await self._books.entries(_key(conversation), [each["id"] for each in some]))
 
     async def append(self, conversation: str, added: list[Json]) -> bool:
         """All at once, so that turns which end together do not mix. False if the conversation is gone."""

@@ -86,6 +86,10 @@ class Assisted(Wrapper):
             text = await self.inner.detokenize(ids, skip_special_tokens=True)
             resumed[index] = await guard.strict(text, "output", changeable=False)
         samples = [ScreenedSample(guard, text) for text in resumed] if guard.actions("output") else []
+        if set(guard.actions("output").values()) - {"flag"}:  # the tokens that were not drawn are never checked
+            names = ("logprobs", "prompt_logprobs")
+            own: dict[str, Any] = {name: 0 for name in names if getattr(request.sampling, name)}
+            request = request.amended(sampling=replace(request.sampling, **own))
         async with contextlib.aclosing(self.inner.generate(request.amended(stream=True))) as events:
             async for event in events:
                 if not samples:

@@ -16,6 +16,9 @@ MAX_PAGES, MAX_SCANNED_PAGES = 5000, 500
 SCAN_PIXELS = 1600  # along a page's longer edge
 FEW_CHARS = 64  # a page with a picture and less text than this is a scan, perhaps with a stamp or a number on it
 HIDDEN = {"script", "style", "template", "noscript", "svg"}
+# Hidden by an attribute only if their end tag cannot be left out, or they would hide all that follows.
+CLOSED = {"a", "article", "aside", "div", "footer", "form", "header", "nav", "ol", "section", "span", "table", "ul"}
+UNSEEN = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.IGNORECASE)
 INLINE = {"a", "abbr", "b", "bdi", "cite", "code", "em", "font", "i", "kbd", "mark", "q", "s", "small", "span"}
 INLINE |= {"strong", "sub", "sup", "time", "u", "var", "wbr", "ins", "del", "label", "img"}
 
@@ -45,10 +48,13 @@ def picture_pages(data: bytes, check: bool) -> Iterator[tuple[int, str]]:
     from jaxserve.media import pictures
 
     try:
-        (picture := pictures.upright(data)).thumbnail((SCAN_PIXELS, SCAN_PIXELS))
+        if (count := pictures.pages(data)) > MAX_SCANNED_PAGES:
+            refuse(f"has over {MAX_SCANNED_PAGES} scanned pages; split it")
+        for page in range(1 if check else count):
+            (picture := pictures.upright(data, page)).thumbnail((SCAN_PIXELS, SCAN_PIXELS))
+            yield page + 1, "" if check else recognized(picture)
     except InvalidRequest as error:
         refuse(f"cannot be read: {error}")
-    yield 1, "" if check else recognized(picture)
 
 
 @functools.cache
@@ -74,9 +80,13 @@ class Html(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.parts: list[str] = []
-        self._hidden = self._preformatted = 0
+        self._hider, self._hidden, self._preformatted = "", 0, 0  # the tag that hides, and how many of it are open
 
     def handle_starttag(self, tag: str, attrs: Any) -> None:
+        own = dict(attrs)
+        unseen = tag in CLOSED and ("hidden" in own or UNSEEN.search(own.get("style") or ""))
+        if not self._hidden:
+            self._hider = tag if tag in HIDDEN or unseen else ""
         self._edge(tag, 1)
 
     def handle_endtag(self, tag: str) -> None:
@@ -87,7 +97,7 @@ class Html(HTMLParser):
             self.parts.append(data if self._preformatted else re.sub(r"\s+", " ", data))
 
     def _edge(self, tag: str, step: int) -> None:
-        self._hidden = max(self._hidden + step * (tag in HIDDEN), 0)
+        self._hidden = max(self._hidden + step * (tag == self._hider), 0)
         self._preformatted = max(self._preformatted + step * (tag == "pre"), 0)
         self.parts.append("" if tag in INLINE else " " if tag in ("td", "th") else "\n")
 

@@ -22,12 +22,14 @@ PLACE, EDGE, WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Any]:
+def _opened(data: bytes, page: int = 0) -> Iterator[Any]:
     """Only its header has been read."""
     pillow = require("PIL.Image", "images", "reading images")
     too_large = f"an image may have at most {MAX_PIXELS:,} pixels; scale it down"
     try:
         with warnings.catch_warnings(action="ignore"), pillow.open(io.BytesIO(data), formats=FORMATS) as image:
+            if page:
+                image.seek(page)
             if image.width * image.height > MAX_PIXELS:
                 raise InvalidRequest(f"the image is {image.width} by {image.height}, and {too_large}")
             yield image
@@ -47,11 +49,17 @@ def size_of(data: bytes) -> tuple[int, int]:
         return image.size[::-1] if _orientation(image) in TURNED else image.size
 
 
-def upright(data: bytes) -> Any:
-    """The first frame, in RGB. What is transparent is white."""
+def pages(data: bytes) -> int:
+    """A scanner's TIFF can have several. Other formats' frames are an animation."""
+    with _opened(data) as image:
+        return image.n_frames if image.format == "TIFF" else 1
+
+
+def upright(data: bytes, page: int = 0) -> Any:
+    """In RGB. What is transparent is white."""
     from PIL import Image as Pillow
 
-    with _opened(data) as image:
+    with _opened(data, page) as image:
         how = Pillow.Transpose
         turns = [how.FLIP_LEFT_RIGHT, how.ROTATE_180, how.FLIP_TOP_BOTTOM, how.TRANSPOSE, how.ROTATE_270]
         turn = dict(enumerate([*turns, how.TRANSVERSE, how.ROTATE_90], 2)).get(_orientation(image))

@@ -89,6 +89,18 @@ def test_a_stopped_turn_is_kept_as_far_as_it_came_and_a_failed_one_is_not(serve)
     assert texts(client, name) == ["Stopped", "abcdef"]
 
 
+def test_a_retry_with_its_idempotency_key_is_one_whole_turn(serve):
+    client = (node := serve({}, Talker("abcdefghi"))).client()
+    name, node.backend.hold_at = client.conversations.create(items=[{"role": "user", "content": "Hi"}]).id, 1
+    asked = {"conversation": name, "input": "Go", "extra_headers": {"idempotency-key": "k"}}
+    with client.responses.create(**asked, stream=True) as stream:
+        next(event for event in stream if event.type == "response.output_text.delta")
+    wait_until(lambda: texts(client, name) == ["Hi", "Go", "abc"])
+    node.backend.release.set()
+    assert [client.responses.create(**asked).output_text for _ in range(2)] == ["abcdefghi"] * 2
+    assert (texts(client, name), len(node.backend.requests)) == (["Hi", "Go", "abcdefghi"], 1)
+
+
 def test_a_full_tenant_is_refused_until_it_deletes(serve):
     client = serve({"conversations": {"tenant_storage_mb": 0.001}}).client()
     name = client.conversations.create(items=[{"role": "user", "content": "x" * 2000}]).id
@@ -163,6 +175,15 @@ def test_a_summary_is_written_once_for_a_cut_and_goes_with_what_it_summarized(se
     )
     client.responses.create(conversation=name, input="And now?")
     assert "Pixel" not in node.backend.prompts[-1]
+
+
+def test_a_chain_of_responses_keeps_its_summary_too(serve):
+    node, last = serve({"defaults": {"history": "summarize", "max_prompt_tokens": 700}}), None
+    for n in range(14):
+        last = (
+            node.client().responses.create(previous_response_id=last, input=f"Tell me fact number {n} about rivers.").id
+        )
+    assert sum("Summarize" in each for each in node.backend.prompts) == 1
 
 
 def test_a_gateway_has_it_over_plain_replicas(assistants):

@@ -104,6 +104,16 @@ def test_an_answer_cites_its_file_and_page_and_a_deleted_file_leaves_the_history
     assert "lasts seven" not in node.backend.prompts[2] + client.conversations.items.list(name).to_json()
 
 
+def test_the_events_that_quote_a_file_go_with_it(serve):
+    client = (node := serve(RETRIEVAL)).client()
+    store, (file,) = store_of(client, {"bees.md": FILES["bees.md"]})
+    options = {"tools": searching(store), "include": ["file_search_call.results"], "background": True, "stream": True}
+    *_, last = client.responses.create(input="Honey?", **options)
+    assert "nectar" in node.get(path := f"/v1/responses/{last.response.id}?stream=true").text
+    client.files.delete(file)
+    assert "nectar" not in node.get(path).text + client.responses.retrieve(last.response.id).to_json()
+
+
 def test_an_answer_without_marks_cites_the_source_that_it_repeats():
     sources = [
         {"file_id": n, "filename": n, "page": 1, "text": t}
@@ -177,6 +187,7 @@ def test_the_semantic_cache_answers_only_the_same_user_in_the_same_setting(serve
     assert [hit(question), hit(f"Please, {question}?")] == [False, True]
     assert not any([hit(question, "other"), hit(question, user="bo"), hit(question, cache=False)])
     assert not any([hit(question, instructions="In French."), hit(question.replace("2", "3")), hit(f"{question} not")])
+    assert not hit(question.replace("warm", "unwarm"))
     assert not any([hit("where does the Nile flow"), hit(question.replace("hives of bees", "bees of hives"))])
     with refused(400, "safety_identifier"):
         hit(question, user=None)

@@ -5,6 +5,7 @@ import json
 import grpc
 import numpy as np
 import pytest
+from websockets.sync.client import connect
 
 from jaxserve.assistant import assistant_pb2 as pb
 from jaxserve.assistant.assistant_pb2_grpc import AssistantStub
@@ -101,6 +102,13 @@ def test_openais_realtime_client_gets_each_utterance_at_its_pause(node, speech):
     assert events["error"].error.code == "input_audio_buffer_commit_empty"
     assert 600 <= events["input_audio_buffer.speech_started"].audio_start_ms <= 1000
     assert cases.words(events[f"{HEARD}.completed"].transcript) == WORDS
+
+
+def test_a_draining_server_ends_a_session_that_sends_nothing(node):
+    with connect(f"{node.url.replace('http', 'ws')}/v1/realtime", proxy=None) as live:
+        live.recv()
+        node.server.gate.state = "draining"
+        assert json.loads(live.recv(5))["type"] == "error"
 
 
 def test_grpc_hears_a_file_and_a_stream(node, speech):  # noqa: F811

@@ -59,6 +59,7 @@ def test_the_sandbox_stops_what_it_should_and_goes_on(tmp_path):
             "print('so far')\n1 / 0": (False, "so far\nZeroDivisionError: division by zero (line 2)"),
             "def (": (False, "SyntaxError"),
             "import math\nx = 6\nprint('hi')\nmath.factorial(x)": (True, "hi\n720\n"),
+            "y = 'é'; (y * 2)": (True, "'éé'\n"),
             "x": (False, "NameError"),
         }
 
@@ -190,4 +191,8 @@ def test_an_image_is_fetched_only_from_a_listed_host(serve):
         for url in (f"http://{unlisted}/a", f"http://{host}/c", f"http://{host}@{unlisted}/a"):
             with refused(400, "allowed_hosts"):
                 ask(url)
+        image_at = {"type": "input_image", "image_url": f"http://{unlisted}/a"}
+        name = node.client().conversations.create(items=[{"role": "user", "content": [image_at]}]).id
+        node.client().responses.create(conversation=name, input="Go on")
+        assert "no longer available" in node.backend.prompts[-1]
         assert not reached

@@ -25,13 +25,25 @@ def test_text_is_read_however_it_was_saved(encoding, ending):
     assert read(f"{TEXT}  \n\n".replace("\n", ending).encode(encoding), "notes.md") == [(None, TEXT)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["TIFF", "BMP", "GIF"])
+def test_a_scanners_picture_is_recognized_with_all_its_pages(kind):
+    import pypdfium2
+
+    first, second = (
+        page.render(2).to_pil().convert("L") for page in pypdfium2.PdfDocument(pdf("Bees fly.", "Fish swim."))
+    )
+    more = {"save_all": True, "append_images": [second]} if kind == "TIFF" else {}
+    assert read(cases.saved(first, kind, **more)) == [(1, "Bees fly."), (2, "Fish swim.")][: 1 + bool(more)]
+
+
 def test_a_stray_nul_is_dropped():
     assert read(b"Bees make honey.\0\n")[0].text == "Bees make honey."
 
 
 def test_html_gives_what_a_reader_sees():
     page = """<html><head><meta charset="koi8-r"><style>p {}</style><script>var a = "<p>no</p>"</script></head>
-    <body><h1>Меню</h1><p>Fish &amp; <b>chi</b>ps,
+    <body><div hidden><div>no</div>no</div><h1>Меню<span style="DISPLAY: none">no</span></h1><p>Fish &amp; <b>chi</b>ps,
     daily<br>£4<table><tr><td>a<td>b</table>"""
     ((_, text),) = read(page.replace("£", "&pound;").encode("koi8-r"))
     assert [line for line in text.split("\n") if line] == ["Меню", "Fish & chips, daily", "£4", "a b"]

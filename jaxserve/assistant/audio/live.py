@@ -28,7 +28,7 @@ PATH = "/v1/realtime"
 FRAME_MS, ONSET_MS, LONGEST_MS = 20, 60, 28_000
 LOUD = 0.02  # of full scale, at a threshold of 1
 PARTIAL_SECONDS = 1.0  # between two looks at an unfinished utterance
-IDLE_SECONDS, MAX_SESSIONS = 120.0, 64
+QUIET_SECONDS, IDLE_SECONDS, MAX_SESSIONS = 0.5, 120.0, 64
 MAX_APPEND_BYTES = 15 * 2**20
 HEARD = "conversation.item.input_audio_transcription"
 
@@ -182,12 +182,17 @@ class Realtime:
             yield Live(self._audio.listener())
 
     async def next(self, message: Awaitable[T]) -> T:
+        """A server that drains waits only for a caller that is still sending."""
+        coming, end = asyncio.ensure_future(message), time.monotonic() + IDLE_SECONDS
         try:
-            received = await asyncio.wait_for(message, IDLE_SECONDS)
-        except TimeoutError:
-            raise DeadlineExceeded(f"no sound came for {IDLE_SECONDS:g} s") from None
+            while not (await asyncio.wait([coming], timeout=QUIET_SECONDS))[0]:
+                self._audio.context.gate.admit()
+                if time.monotonic() > end:
+                    raise DeadlineExceeded(f"no sound came for {IDLE_SECONDS:g} s")
+        finally:
+            coming.cancel()
         calls.current().caller.check()
-        return received
+        return coming.result()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         numbers, accepted = itertools.count(), False

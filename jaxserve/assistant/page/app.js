@@ -156,6 +156,7 @@ async function take(own, attachment) {
   let indexed = await call(`v1/vector_stores/${store}/files`, { body: { file_id: id } });
   while (indexed.status === "in_progress") indexed = await pause(250).then(() => call(`v1/vector_stores/${store}/files/${id}`));
   if (indexed.status !== "completed") throw new Error(indexed.last_error?.message ?? `${file.name} could not be read.`);
+  chats.change(own.id, { searches: true });
   return true;
 }
 
@@ -164,13 +165,13 @@ function toolsOf(chat) {
     if (value === "code_interpreter") return { type: value, container: { type: "auto" } };
     return value in TOOLS ? { type: value } : { type: "mcp", server_label: value, require_approval: "never" };
   });
-  return chat.store ? [{ type: "file_search", vector_store_ids: [chat.store] }, ...asked] : asked;
+  return chat.searches ? [{ type: "file_search", vector_store_ids: [chat.store] }, ...asked] : asked;
 }
 
 async function ask() {
   const [own, text, parts] = [view, $("text").value.trim(), view.attached.flatMap((each) => each.part ?? [])];
   if ($("send").disabled || !(text || parts.length)) return;
-  const id = `msg_${[...crypto.getRandomValues(new Uint32Array(4))].map((each) => each.toString(16)).join("")}`;
+  const id = `msg_${chats.randomId()}`;
   const question = { id, type: "message", role: "user", content: text ? [...parts, { type: "input_text", text }] : parts };
   const shown = add(question);
   let running;
@@ -181,7 +182,8 @@ async function ask() {
   try {
     const [chat, model] = [await begin(own), $("model").value];
     const body = { model, conversation: chat.id, input: [question], tools: toolsOf(chat), background: true };
-    Object.assign(body, { temperature: $("temperature").valueAsNumber, include: ["file_search_call.results"] });
+    Object.assign(body, { temperature: $("temperature").valueAsNumber, safety_identifier: chats.user() });
+    body.include = ["file_search_call.results"];
     running = { id: (await call("v1/responses", { body })).id, question };
     const title = chat.model ? chat.title : [...(text || own.attached[0].name)].slice(0, 60).join("");
     chats.change(chat.id, { title, model, running });

@@ -23,3 +23,11 @@ export function change(id, values) {
 export function forget(id) {
   localStorage.setItem(NAME, JSON.stringify(list().filter((each) => each.id !== id)));
 }
+
+export const randomId = () => [...crypto.getRandomValues(new Uint32Array(4))].map((each) => each.toString(16)).join("");
+
+// Names this browser to the server, so that a safety policy throttles it alone.
+export function user() {
+  if (!localStorage.getItem("jaxserve.user")) localStorage.setItem("jaxserve.user", randomId());
+  return localStorage.getItem("jaxserve.user");
+}

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxserve.assistant.retrieval.stores import Stores
 
 CANDIDATES = 4
 _EXACT = re.compile(r"\d+(?:[.,]\d+)*|[+*/^<>=%$€£]|(?<=[\d\s])-(?=[\d\s])")
+_OPPOSITES = "un", "in", "im", "il", "ir", "non", "dis", "de", "en", "ex", "anti", "hyper", "hypo", "over", "under"
 _NEGATION = re.compile(r"\b(?:no|not|never|without|cannot|except)\b|n['’]t\b", re.IGNORECASE)
 
 
@@ -28,9 +30,19 @@ def words_of(question: str) -> list[str]:
     return list(dict.fromkeys(re.findall(r"\w+", question.lower())))
 
 
-def in_one_order(first: Sequence[str], second: Sequence[str]) -> bool:
-    """Of the words that both have. An embedding hardly tells `from A to B` from `from B to A`."""
-    return [word for word in first if word in second] == [word for word in second if word in first]
+def may_agree(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Of two questions' words. An embedding hardly tells `from A to B` from `from B to A`, or `safe` from `unsafe`."""
+    if [word for word in first if word in second] != [word for word in second if word in first]:
+        return False
+    ours, theirs = (
+        {stem for word in set(a) - set(b) for stem in _stems(word)} for a, b in permutations((first, second))
+    )
+    return not ours & theirs
+
+
+def _stems(word: str) -> set[str]:
+    bare = {word.removeprefix(each) for each in _OPPOSITES} | {word.removesuffix(each) for each in ("less", "ful")}
+    return {each for each in bare if len(each) > 2}
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ class SemanticCache:
         for similarity, point in await self._index.nearest(asked.vector, CANDIDATES, {"group": asked.group}):
             if similarity >= self._settings.threshold:
                 for kept in await self._context.books.entries(own("answers", point["attempt"])):
-                    if in_one_order(asked.words, kept["words"]):
+                    if may_agree(asked.words, kept["words"]):
                         return min(similarity, 1.0), kept
         return None
 

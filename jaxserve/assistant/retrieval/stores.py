@@ -27,7 +27,7 @@ from jaxserve.media import documents
 from jaxserve.protocol import InvalidRequest, Overloaded, Unavailable
 
 MAX_STORES, MAX_FILES = 1000, 10_000  # of a tenant, and of a store
-INDEXED_AT_ONCE, EMBEDDED_AT_ONCE = 2, 64
+CHECKED_AT_ONCE, INDEXED_AT_ONCE, EMBEDDED_AT_ONCE = 2, 2, 64
 RETRY_SECONDS = 5.0
 EVERYONE = "\0"  # in place of a tenant, for the list of all stores
 
@@ -56,7 +56,7 @@ class Stores:
         self.context, self.settings, self.index = context, settings, index
         self._files, self._books = files, context.books
         self._tasks: dict[Key, asyncio.Task[None]] = {}
-        self._workers = asyncio.Semaphore(INDEXED_AT_ONCE)
+        self._workers, self._checking = asyncio.Semaphore(INDEXED_AT_ONCE), asyncio.Semaphore(CHECKED_AT_ONCE)
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # a tenant waits for one worker at a time
         files.on_delete.append(self._forget)
 
@@ -107,9 +107,10 @@ class Stores:
         for each in additions:
             record, data = await self._files.content(each.file_id, documents.MAX_BYTES)
             try:
-                await documents.check(data, record["filename"])
+                async with self._checking:
+                    await documents.check(data, record["filename"])
             except InvalidRequest as error:
-                raise Refusal(f"{each.file_id}: {error}", param="file_id", code="invalid_file") from None
+                raise Refusal(f"{record['filename']}: {error}", param="file_id", code="invalid_file") from None
             size = min(each.size, await self._room())
             head = {name: record[name] for name in ("id", "filename", "expires_at")} | {"attributes": each.attributes}
             heads.append(head | {"size": size, "overlap": min(each.overlap * size // each.size, size // 2)})

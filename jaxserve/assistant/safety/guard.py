@@ -44,7 +44,7 @@ class Guard:
 
     async def admit(self) -> None:
         """Refuses whoever has been blocked too often of late."""
-        most, now = self.policy.max_violations, time.time()
+        most, now = self._most_violations, time.time()
         if most and len(times := await self._violations()) >= most:
             wait = max(times[-most] + self.policy.window_seconds - now, 1)
             self._safety.counts["input", "", "throttle"] += 1
@@ -108,9 +108,14 @@ class Guard:
                 logger.info("safety check matched", extra={"fields": fields})
 
     async def violated(self) -> None:
-        if self.policy.max_violations:
+        if self._most_violations:
             entry = {"id": uuid.uuid4().hex, "at": time.time()}
             await self._books.write(self._record, {}, [entry], create=True, ttl=self.policy.window_seconds)
+
+    @property
+    def _most_violations(self) -> int:
+        """A stored batch's rows are data, so they neither count nor wait."""
+        return 0 if calls.current().caller.batch else self.policy.max_violations
 
     @property
     def _record(self) -> Any:

@@ -27,6 +27,7 @@ class ScreenedSample:
         changing = [name for name, action in names.items() if action != "flag"]
         kinds = {guard.checks.settings[name].rules for name in changing if guard.checks.is_rule(name)}
         self._hold = 0 if not kinds else HOLD if kinds <= {"secrets", "personal_data"} else HOLD_PHRASES
+        self._changes = bool(changing)
         self._has_models = not all(map(guard.checks.is_rule, names))
         self._waits_for_models = not all(map(guard.checks.is_rule, changing))
         self._silent: list[Event] = []  # with no text yet. Their tokens belong to the text that follows.
@@ -41,7 +42,10 @@ class ScreenedSample:
         self._silent.append(event)
         if not new and not finished:
             return []
-        self._held.append((len(self._text), len(self._text) + len(new), replace(joined(self._silent), text=new)))
+        event = replace(joined(self._silent), text=new)
+        if self._changes and isinstance(event.stop_reason, str):  # its tokens spell more than its text
+            event = _rewritten(event, 0, [], len(new) + 1)
+        self._held.append((len(self._text), len(self._text) + len(new), event))
         self._text, self._silent = self._text + new, []
         if self._hold and not finished and not _BREAK.search(new):
             return []

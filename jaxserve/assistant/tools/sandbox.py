@@ -71,8 +71,9 @@ def _showing_its_value(code: str) -> str:
         last = ast.parse(code).body[-1]
     except (SyntaxError, ValueError, IndexError, RecursionError, MemoryError):
         return code
-    if not isinstance(last, ast.Expr) or last.col_offset:
+    if not isinstance(last, ast.Expr):
         return code
     lines = code.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    lines[last.lineno - 1] = f"_value = {lines[last.lineno - 1]}"
+    line = lines[last.lineno - 1].encode()  # the offset counts bytes
+    lines[last.lineno - 1] = (line[: last.col_offset] + b"_value = " + line[last.col_offset :]).decode()
     return "\n".join([*lines, "if _value is not None: print(repr(_value))"])

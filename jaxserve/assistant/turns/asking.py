@@ -1,12 +1,14 @@
 """The fields of a new response that are the assistant's, taken out so that the rest is an ordinary request."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jaxserve.api.http import options
 from jaxserve.api.http.errors import Refusal
 from jaxserve.api.http.fields import Fields
 from jaxserve.api.http.responses.items import Json
+from jaxserve.assistant.context import digest
 from jaxserve.assistant.tools import calls
 from jaxserve.assistant.tools.offer import WEB_SEARCH, Offer
 from jaxserve.protocol import checks, limits
@@ -56,6 +58,21 @@ class Asking:
         include = [each for each in self.body.get("include") or () if each not in INCLUDABLE]
         own = dict.fromkeys(("conversation", "truncation", "semantic_cache"))
         return self.body | own | {"tools": tools, "include": include, "tool_choice": self._choice(offer, bool(tools))}
+
+    @cached_property
+    def mark(self) -> str:
+        """Of a conversation's turn that has an idempotency key."""
+        key = self.conversation and self.body.get("idempotency_key")
+        return digest(key, self.body.get("input")) if key else ""
+
+    def marked(self, turn: list[Json]) -> list[Json]:
+        """Its items with the same ids at every try, so that a retry takes the place of an earlier one."""
+        given = self.body.get("input")
+        own = {each.get("id") for each in given} if isinstance(given, list) else ()
+        return [
+            each | {"id": f"item_{self.mark}{place:04}"} if self.mark and each["id"] not in own else each
+            for place, each in enumerate(turn)
+        ]
 
     def echo(self, ordinary: Json) -> Json:
         """What the response repeats."""

@@ -17,7 +17,7 @@ class KeptStore:
     def __init__(self, context: Context, running: Store) -> None:
         self._context, self._books, self._running = context, context.books, running
         self.append, self.cancel = running.append, running.cancel
-        context.erasers["responses"] = self.delete
+        context.erasers.update(responses=self.delete, events=self._erase_events)
 
     async def begin(self, response: Json, items: Sequence[Json], on_cancel: Callable[[], None]) -> None:
         await self._running.begin(response, list(map(without_passages, items)), on_cancel)
@@ -54,6 +54,11 @@ class KeptStore:
         found = await self._running.delete(response_id) | await self._books.delete(own("responses", response_id))
         await self._context.invalidate(response_id)
         return found
+
+    async def _erase_events(self, response_id: str) -> None:
+        """They can quote a file. Those of a response that still runs are left to expire."""
+        if await self._books.head(own("responses", response_id)) is not None:
+            await self._running.delete(response_id)
 
     async def _kept(self, response_id: str, part: str) -> Any:
         return next((each["value"] for each in await self._books.entries(own("responses", response_id), [part])), None)

@@ -74,6 +74,7 @@ class Prompter:
     renderer: Renderer
     sizes: Recent[int]  # of turns, which all requests share
     conversation: str
+    keeper: str  # the conversation or the stored response with which a summary is erased
     may_cut: bool
 
     @property

@@ -22,7 +22,8 @@ RECALLED, RECALL_CHARS = 8, 1200  # the most turns, and of each
 
 async def summary(prompter: "Prompter", turns: Sequence[list[dict]], starts: list[int], most: int) -> str:
     """Each cut summarizes the last summary and the turns that go. It is greedy, so any server writes the same."""
-    context, ttl = prompter.context, prompter.context.config.conversations.ttl_days * DAY
+    context, days = prompter.context, prompter.context.config.conversations
+    ttl = DAY * (days.ttl_days if prompter.conversation else days.response_ttl_days)
     stretches, names = [turns[start:stop] for start, stop in itertools.pairwise(starts)], [""]
     for stretch in stretches:
         names.append(digest(names[-1], prompter.conversation, prompter.info.model, most, stretch))
@@ -33,8 +34,8 @@ async def summary(prompter: "Prompter", turns: Sequence[list[dict]], starts: lis
             break
     for name, stretch in list(zip(names[1:], stretches, strict=True))[first:]:
         text = await _summarized(prompter, f"Earlier: {text}\n" * bool(text) + await prompter.transcript(stretch), most)
-        if prompter.conversation:  # or nothing could ever erase it
-            await context.derive(prompter.conversation, "summaries", name)
+        if prompter.keeper:  # or nothing could ever erase it
+            await context.derive(prompter.keeper, "summaries", name)
             await context.books.write(own("summaries", name), {}, [{"id": "text", "text": text}], create=True, ttl=ttl)
     return text
 

@@ -63,8 +63,8 @@ async def screen_new(guard: Guard, given: Sequence[Json], most: int) -> None:
             message = f"the input has {size} characters, which is far over this model's maximum context length"
             raise Refusal(message, code="context_length_exceeded")
         await guard.admit()
-        for stage, text in texts:
-            await guard.strict(text, stage)
+        for item, (stage, text) in zip(given, texts, strict=True):
+            await guard.strict(text, stage, changeable=item["type"] == "message")
 
 
 def _written(item: Json) -> list[str]:

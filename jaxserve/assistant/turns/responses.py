@@ -58,9 +58,10 @@ class AssistedResponses(routes.Responses):
         asked = await _screened(guard, asking, asked, given, most * (8 if asking.may_cut else 1))
 
         renderer = Renderer(stages.attachments, stages.toolbox.stores, guard, info.sees_images, most)
-        prompter = Prompter(context, backend, info, asked, renderer, self._sizes, source, asking.may_cut)
         lineage = {"source_conversation": source} if source and not asking.conversation else {}
         output = TurnOutput(info, asking.echo(asked.echo) | lineage, asking.with_passages)
+        keeper = source or (output.id if asked.store else "")
+        prompter = Prompter(context, backend, info, asked, renderer, self._sizes, source, keeper, asking.may_cut)
         listed, question = earlier + given, said(given[-1]).strip() if given and is_question(given[-1]) else ""
         question = await guard.lenient(question, "input")
         similar = await self._similar(asking, prompter, offer, listed, question) if asking.semantic_cache else None
@@ -73,10 +74,14 @@ class AssistedResponses(routes.Responses):
             item |= offer.first_search.begin({"query": question})
             output.ahead = [item | await offer.first_search.run(item)]
         built = await _fitted(prompter, listed, output.ahead)
+        for store in offer.stores if asked.background and asking.with_passages else ():
+            await context.derive(store, "events", output.id)
 
         async def keep(done: list[Json]) -> None:
-            if asking.conversation:
-                await stages.conversations.append(asking.conversation, [*given, *map(as_input, done)])
+            turn, whole = asking.marked([*given, *map(as_input, done)]), output.latest and output.latest.finish_reason
+            name, conversations = asking.conversation, stages.conversations
+            if name and (whole or not asking.mark or not await conversations.has(name, turn)):
+                await conversations.append(name, turn)
             if similar and not hit and asked.store:
                 await self._remember(similar, output, [output.id, *offer.stores, *filter(None, [source])])
 
@@ -92,7 +97,8 @@ class AssistedResponses(routes.Responses):
             await self._context.check_room()
         earlier, _ = await self._earlier(asked.previous_response_id, given)
         if asking.conversation:
-            return await self._stages.conversations.items(asking.conversation, given), asking.conversation
+            name, again = asking.conversation, bool(asking.mark)
+            return await self._stages.conversations.items(name, asking.marked(given), again=again), name
         checks.items("the conversation", earlier + given, limits.MAX_MESSAGES)
         previous = asked.previous_response_id
         return earlier, source_of(await self._response(previous)) if previous else ""
