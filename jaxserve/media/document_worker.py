@@ -69,6 +69,10 @@ def recognized(picture: Any) -> str:
     if min(picture.size) < 8:
         return ""
     found, text, foot = _reader()(picture.convert("RGB")), "", -1.0
+    if not found.txts and (ink := picture.convert("L").point(lambda level: level < 128).getbbox()):
+        left, top, right, bottom = ink  # the detector overlooks a few words on an empty page
+        around = max(left - 99, 0), max(top - 99, 0), min(right + 99, picture.width), min(bottom + 99, picture.height)
+        found = _reader()(picture.crop(around).convert("RGB"))
     for box, words in zip(found.boxes, found.txts, strict=True) if found.txts else ():
         text, foot = text + (" " if box[:, 1].mean() < foot else "\n") + words, box[:, 1].max()
     return text
