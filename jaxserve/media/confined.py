@@ -9,15 +9,19 @@ import contextlib
 import logging
 import os
 import resource
+import signal
+import struct
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from jaxserve.protocol import InvalidRequest, JaxserveError
 
 MEMORY_BYTES = 2**31
 REFUSED = 3  # the exit status with which a worker blames its input. Its last line says why.
+LENGTH = struct.Struct("<I")  # before each message to or from a worker that is asked more than once
+ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 logger = logging.getLogger("jaxserve")
 
@@ -29,18 +33,13 @@ def python(module: str, *arguments: object) -> list[str]:
 @contextlib.asynccontextmanager
 async def started(command: Sequence[str]) -> AsyncIterator["subprocess.Popen[bytes]"]:
     """It is killed when the block ends."""
-    pipe, threads = subprocess.PIPE, {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
-    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | threads)
-
-    def reap() -> None:
-        with contextlib.suppress(OSError, ValueError), process:
-            pass
-
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | ENVIRONMENT)
     try:
         yield process
     finally:
         process.kill()
-        await asyncio.to_thread(reap)
+        await asyncio.to_thread(_end, process)
 
 
 async def run(command: Sequence[str], data: bytes, what: str, seconds: float) -> bytes:
@@ -53,12 +52,86 @@ async def run(command: Sequence[str], data: bytes, what: str, seconds: float) ->
     last = errors.decode(errors="replace").strip().rpartition("\n")[2][:300]
     if process.returncode == REFUSED:
         raise InvalidRequest(f"{what} {last}")
-    if process.returncode < 0:
-        raise InvalidRequest(f"{what} is damaged, or needs more than {MEMORY_BYTES // 2**20} MiB to be read")
     if process.returncode:
-        logger.error("%s failed: %s", " ".join(command[-3:]), last)
-        raise JaxserveError(f"the server failed to read {what}; its log has the cause")
+        raise _failure(command, process.returncode, what, last)
     return output
+
+
+class Resident:
+    """A worker that stays between files, for reads that take less time than its start. For one thread at a time."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = command
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, data: bytes, what: str) -> bytes:
+        """What the function that the worker gave to `answer` makes of `data`, which is `what`."""
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            pipe, env = subprocess.PIPE, os.environ | ENVIRONMENT
+            # In a session of its own it misses Ctrl-C, and serves a draining server. It ends with its input.
+            self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, env=env, start_new_session=True)
+        try:
+            reply = exchange(self._process, data)
+        except (OSError, EOFError):
+            if (status := self._process.wait()) == -signal.SIGALRM:
+                raise InvalidRequest(f"{what} takes too long to read; save it again, or smaller") from None
+            raise _failure(self._command, status, what, f"exit status {status}") from None
+        if reply[0] == REFUSED:
+            raise InvalidRequest(reply[1:].decode())
+        return reply[1:]
+
+    def close(self) -> None:
+        if self._process:
+            _end(self._process)
+
+
+def exchange(process: "subprocess.Popen[bytes]", data: bytes) -> bytes:
+    assert process.stdin
+    assert process.stdout
+    send(process.stdin, data)
+    return receive(process.stdout)
+
+
+def send(sink: IO[bytes], data: bytes) -> None:
+    sink.write(LENGTH.pack(len(data)) + data)
+    sink.flush()
+
+
+def receive(source: IO[bytes]) -> bytes:
+    if len(head := source.read(LENGTH.size)) == LENGTH.size:
+        (size,) = LENGTH.unpack(head)
+        if len(data := source.read(size)) == size:
+            return data
+    raise EOFError
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError, ValueError), process:
+        process.kill()
+
+
+def _failure(command: Sequence[str], status: int, what: str, cause: str) -> JaxserveError:
+    if status < 0:
+        return InvalidRequest(f"{what} is damaged, or needs more than {MEMORY_BYTES // 2**20} MiB to be read")
+    logger.error("%s failed: %s", " ".join(command[-3:]), cause)
+    return JaxserveError(f"the server failed to read {what}; its log has the cause")
+
+
+def answer(read: Callable[[bytes], bytes], what: str, seconds: float) -> None:
+    """In a `Resident`'s worker. The timer's signal ends the process, even inside a decoder."""
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            data = receive(sys.stdin.buffer)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            try:
+                reply = b"\0" + read(data)
+            except InvalidRequest as error:
+                reply = bytes([REFUSED]) + str(error).encode(errors="replace")
+            except MemoryError:
+                reply = bytes([REFUSED]) + f"{what} needs more than {MEMORY_BYTES // 2**20} MiB to be read".encode()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            send(sys.stdout.buffer, reply)
 
 
 def refuse(fault: str) -> NoReturn:

@@ -33,7 +33,7 @@ def _opened(data: bytes, page: int = 0) -> Iterator[Any]:
             if image.width * image.height > MAX_PIXELS:
                 raise InvalidRequest(f"the image is {image.width} by {image.height}, and {too_large}")
             yield image
-    except InvalidRequest:
+    except (InvalidRequest, MemoryError):
         raise
     except pillow.DecompressionBombError:
         raise InvalidRequest(too_large) from None

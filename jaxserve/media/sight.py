@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxserve.media.extras import require
+from jaxserve.media.picture_worker import Cutter
 from jaxserve.media.pictures import Tiling
 from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.config import Fields, read_json
@@ -80,6 +81,7 @@ class Sight:
         weights = checkpoint and Flattened(checkpoint)
         self._tower = Standalone(VisionModel(vision.model), weights, dtype, kernels, see=see)
         self._threads = ThreadPoolExecutor(AT_ONCE, "jaxserve-sight")
+        self._cutter = Cutter(vision.tiling, AT_ONCE)
         self._kept: OrderedDict[bytes, np.ndarray] = OrderedDict()
         self._closed = False
 
@@ -99,6 +101,7 @@ class Sight:
     def close(self) -> None:
         self._closed = True
         self._threads.shutdown()
+        self._cutter.close()
         self._tower.close()
 
     async def _rows(self, image: Image, name: bytes) -> np.ndarray:
@@ -120,7 +123,7 @@ class Sight:
             return kept
         vision, rows = self._vision, []
         mean, deviation = np.array(vision.mean, np.float32), np.array(vision.deviation, np.float32)
-        for tile in vision.tiling.tiles(image):
+        for tile in self._cutter.tiles(image):
             self._check_open(bool(wanted))
             rows.append(np.asarray(self._tower("see", ((tile * vision.scale).astype(np.float32) - mean) / deviation)))
         return np.concatenate(rows)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import struct
 from collections.abc import AsyncGenerator
 
 import numpy as np
@@ -22,7 +21,6 @@ TYPES = {
     "wav": "audio/wav",
     "pcm": "audio/pcm",
 }
-LENGTH = struct.Struct("<I")
 
 
 async def read(data: bytes, rate: int) -> np.ndarray:
@@ -40,13 +38,9 @@ async def written(parts: AsyncGenerator[np.ndarray, None], rate: int, kind: str)
     async with contextlib.aclosing(parts), confined.started(command) as process:
 
         def exchange(data: bytes) -> bytes:
-            assert process.stdin
-            assert process.stdout
             try:
-                process.stdin.write(LENGTH.pack(len(data)) + data)
-                process.stdin.flush()
-                return process.stdout.read(*LENGTH.unpack(process.stdout.read(LENGTH.size)))
-            except (OSError, struct.error):
+                return confined.exchange(process, data)
+            except (OSError, EOFError):
                 raise JaxserveError(f"the server failed to write {kind}; check its installation of av") from None
 
         async for part in parts:

@@ -2,19 +2,17 @@
 
 import contextlib
 import io
-import struct
 import sys
 from typing import Any
 
 import av
 
-from jaxserve.media.confined import refuse, work
+from jaxserve.media.confined import receive, refuse, send, work
 
 MAX_SECONDS = 2 * 3600
 # Not playlists, which would make FFmpeg open the files and URLs that they name.
 CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,mpeg,avi"
 CODECS = {"mp3": ("mp3", "libmp3lame"), "opus": ("ogg", "libopus"), "aac": ("adts", "aac"), "flac": ("flac", "flac")}
-LENGTH = struct.Struct("<I")
 
 
 def read(rate: int) -> None:
@@ -72,16 +70,15 @@ def write(rate: int, kind: str, wanted: int) -> None:
     )
     stream, size = file.add_stream(codec, rate=wanted, layout="mono"), 1
     while size:
-        (size,), frame = LENGTH.unpack(source.read(LENGTH.size)), None
-        if size:
+        samples, frame = receive(source), None
+        if size := len(samples):
             frame = av.AudioFrame("s16", "mono", size // 2)
-            frame.planes[0].update(source.read(size))
+            frame.planes[0].update(samples)
             frame.sample_rate = rate
         file.mux(stream.encode(frame))
         if not size:
             file.close()
-        out.write(LENGTH.pack(len(sink.data)) + sink.data)
-        out.flush()
+        send(out, bytes(sink.data))
         sink.data.clear()
 
 

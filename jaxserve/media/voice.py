@@ -38,8 +38,7 @@ class Voice:
         try:
             config = json.loads(Path(f"{path}.json").read_bytes())
             self.rate, self._language = int(config["audio"]["sample_rate"]), str(config["espeak"]["voice"])
-            self._ids, usual = config["phoneme_id_map"], config["inference"]
-            self._scales = np.array([usual[name] for name in ("noise_scale", "length_scale", "noise_w")], np.float32)
+            self._ids, self._slowness = config["phoneme_id_map"], float(config["inference"]["length_scale"])
             self._marks = [self._ids[mark] for mark in "^_$"]
             self._speaker = {"sid": np.zeros(1, np.int64)} if config.get("num_speakers", 1) > 1 else {}
             self._session = runtime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
@@ -71,6 +70,7 @@ class Voice:
         start, gap, end = self._marks
         ids = [*start, *gap, *(i for each in phonemes if each in self._ids for i in (*self._ids[each], *gap)), *end]
         inputs = {"input": np.array([ids], np.int64), "input_lengths": np.array([len(ids)], np.int64)}
-        scales = self._scales * np.array([1, 1 / speed, 1], np.float32)
+        # The two zeros scale the noise in timbre and rhythm, which the graph draws from a stream that all calls share.
+        scales = np.array([0, self._slowness / speed, 0], np.float32)
         wave = self._session.run(None, inputs | {"scales": scales} | self._speaker)[0].ravel()
         return (wave * (32767 * LEVEL / max(np.abs(wave).max(), 0.01))).astype(np.int16)

@@ -37,12 +37,13 @@ def transcribe(node, data, **options):
 
 
 @needs_espeak
-def test_what_it_speaks_it_hears_back(node):
+def test_what_it_speaks_it_hears_back_and_it_sounds_the_same_each_time(node):
     node.assistant.audio.voices = {"own": Voice(voice_file())}
-    speak, text = node.client().audio.speech, "The weather is cold today. Please close the window."
+    speak, text = node.client().audio.speech, "Good morning, my friend. Please close the window."
     spoken = speak.create(model="tts-1", voice="alloy", input=text)
     assert spoken.response.headers["content-type"] == "audio/mpeg"
     assert cases.words(transcribe(node, spoken.content).text) == cases.words(text)
+    assert speak.create(model="tts-1", voice="alloy", input=text).content == spoken.content
     events = node.post("/v1/audio/speech", {"input": text, "response_format": "pcm", "stream_format": "sse"}).text
     parts = [json.loads(line[6:]) for line in events.splitlines() if line.startswith("data: {")]
     assert (len(parts) > 2, parts[-1]["type"]) == (True, "speech.audio.done")
