@@ -1,5 +1,6 @@
 """Decodes images and cuts them into tiles in confined processes, which run this module."""
 
+import contextlib
 import json
 import queue
 import weakref
@@ -19,11 +20,11 @@ class Cutter:
 
     def __init__(self, tiling: Tiling, at_once: int) -> None:
         command = confined.python(__name__, json.dumps(astuple(tiling)), READ_SECONDS)
-        workers, self._side = [confined.Resident(command) for _ in range(at_once)], tiling.side
+        self._side, closing = tiling.side, contextlib.ExitStack()
         self._idle: queue.LifoQueue[confined.Resident] = queue.LifoQueue()
-        for worker in workers:
-            self._idle.put(worker)
-        self.close = weakref.finalize(self, lambda: [worker.close() for worker in workers])
+        for _ in range(at_once):
+            self._idle.put(closing.enter_context(contextlib.closing(confined.Resident(command))))
+        self.close = weakref.finalize(self, closing.close)
 
     def tiles(self, image: Image) -> np.ndarray:
         """As `Tiling.tiles` gives them."""
