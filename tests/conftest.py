@@ -1,4 +1,5 @@
 import functools
+import gc
 import glob
 import os
 import signal
@@ -28,6 +29,14 @@ OPTIMIZED = {"test_same_tokens", "test_quantization", "test_real_models", "test_
 def ctrl_c_interrupts():
     """A background job starts with SIGINT ignored, as would the processes that it starts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """JAX's caches grow to millions of objects, which each full collection would take a second to walk."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -26,6 +26,7 @@ def commands(given: argparse.Namespace) -> dict[str, list[object]]:
     redis = ["--redis-server", given.redis_server] if given.redis_server else []
     return {
         "llama-cpp-16-bits": beside_llama_cpp("F16"),
+        "llama-cpp-bf16": beside_llama_cpp("BF16"),
         "llama-cpp-int8": beside_llama_cpp("Q8_0", "--quantization", "int8"),
         "llama-cpp-int4": beside_llama_cpp("Q4_0", "--quantization", "int4"),
         "quality": ["llama_cpp.quality", SMALL, given.text, *scorer, "--gguf", *quantized],
@@ -41,7 +42,7 @@ def commands(given: argparse.Namespace) -> dict[str, list[object]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__.splitlines()[0])
     parser.add_argument("--llama-bin", type=Path, required=True, help="has llama-server and llama-perplexity")
-    parser.add_argument("--ggufs", type=Path, required=True, help=f"has {SMALL} as F16.gguf, Q8_0.gguf and Q4_0.gguf")
+    parser.add_argument("--ggufs", type=Path, required=True, help=f"has {SMALL} as F16, BF16, Q8_0 and Q4_0.gguf")
     parser.add_argument("--text", type=Path, required=True, help="prose of 8,192 tokens or more, to score")
     parser.add_argument("--python", default=sys.executable, help="one that has torch and transformers")
     parser.add_argument("--redis-server", help="the program; without it, Redis is not measured")

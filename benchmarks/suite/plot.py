@@ -10,7 +10,12 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 RESULTS, PICTURE = Path(__file__).parents[1] / "results", Path(__file__).parents[2] / "docs/performance.svg"
-LLAMA_CPP = {"16-bits": "16 bits, beside F16", "int8": "int8, beside Q8_0", "int4": "int4, beside Q4_0"}
+LLAMA_CPP = {
+    "16-bits": "16 bits, beside F16",
+    "bf16": "16 bits, beside BF16",
+    "int8": "int8, beside Q8_0",
+    "int4": "int4, beside Q4_0",
+}
 LLAMA_CPP_TARGETS = {"single stream": 1.3, "prefill": 1.5, "16 clients": 2.5, "shared prefix": None}
 TIER_TARGETS = {"device": 20, "host": 10, "disk": 5, "redis": None}
 MET, MISSED, PLAIN = "#0b6bb5", "#d1491b", "#666666"
