@@ -26,10 +26,10 @@ def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
     if not HUB_ID.fullmatch(model):
         raise ConfigError(f"there is no folder {model!r}, and it is not a hub id such as Qwen/Qwen3-0.6B")
 
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), tqdm_class=_bar()))
+        return _download(model, revision, list(patterns))
     except errors.GatedRepoError:
         raise ConfigError(f"{model} is gated: accept its terms on the hub, then run `hf auth login`") from None
     except errors.RevisionNotFoundError:
@@ -41,6 +41,24 @@ def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
     except Exception as error:  # the hub's client raises those of its HTTP library too, which differs by version
         reason = " ".join(str(error).split()) or type(error).__name__
         raise ConfigError(f"{model} is not a folder, and could not be downloaded: {reason}") from None
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub.utils import filter_repo_objects
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=_bar()))
+    except errors.LocalEntryNotFoundError as error:
+        if not isinstance(error.__cause__, errors.HfHubHTTPError) or error.__cause__.response.status_code != 404:
+            raise
+    # A snapshot is asked for by its commit, which a mirror that keeps only branches may not know.
+    names = list(filter_repo_objects(list_repo_files(model, revision=revision), allow_patterns=patterns))
+    files = {name: Path(hf_hub_download(model, name, revision=revision)) for name in names}
+    folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=True))
+    if any(path != folder / name for name, path in files.items()):
+        raise OSError("it changed on the hub meanwhile; try again")
+    return folder
 
 
 def _bar() -> Any:

@@ -1,7 +1,6 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,9 +34,9 @@ def test_ids_and_text_equal_transformers(name, tmp_path, expected):
 
 @pytest.mark.hub
 def test_a_real_model_gives_transformers_ids(expected):
-    from huggingface_hub import snapshot_download
+    from jaxserve.models import hub
 
-    tokenizer = load_tokenizer(Path(snapshot_download(cases.REAL_MODEL, allow_patterns=list(TOKENIZER_FILES))))
+    tokenizer = load_tokenizer(hub.fetch(cases.REAL_MODEL, None, TOKENIZER_FILES))
     assert_matches(tokenizer, expected["texts"][cases.REAL_MODEL])
     for case in references.load(cases.REAL_MODEL)["cases"]:
         ids = tokenizer.encode(case["prompt"]) if "prompt" in case else tokenizer.encode_chat(Chat(case["messages"]))
