@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jaxserve
 from jaxserve.cli import terminal
+from jaxserve.cli.importing import import_quickly
 from jaxserve.cli.settings import ProcessConfig, checked, pick
 from jaxserve.engine.config import EngineConfig
 from jaxserve.engine.overrides import overridden
@@ -62,6 +63,7 @@ def load(config: EngineConfig, process: ProcessConfig, group: "Group | None" = N
         jax.config.update("jax_platforms", "cpu")
     elif process.simulate_devices:
         jaxserve.simulate_devices(process.simulate_devices)
+    import_quickly("jaxserve.engine.local")
     from jaxserve.engine.local import LocalEngine
     from jaxserve.engine.opening import open_engine
 
@@ -73,6 +75,7 @@ def load_several(
 ) -> Sequence[LocalBackend]:
     if process.simulate_devices:
         jaxserve.simulate_devices(process.simulate_devices)
+    import_quickly("jaxserve.engine.several")
     from jaxserve.engine.several import open_engines
 
     return open_engines(shared, entries)
@@ -81,6 +84,7 @@ def load_several(
 def shelve(shared: Mapping[str, Any], entries: Sequence[Mapping[str, Any]], process: ProcessConfig, most: int) -> Any:
     if process.simulate_devices:
         jaxserve.simulate_devices(process.simulate_devices)
+    import_quickly("jaxserve.engine.several")
     from jaxserve.engine import several
 
     return several.shelve(shared, entries, most)

@@ -1,16 +1,14 @@
 """`jaxserve plan`."""
 
-import gc
-import importlib
 import json
 import logging
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jaxserve.cli import terminal
+from jaxserve.cli.importing import import_quickly
 from jaxserve.protocol import ConfigError
 
 logger = logging.getLogger("jaxserve")
@@ -51,7 +49,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole plan as JSON.")] = False,
 ) -> None:
     """Rank the ways to shard a model on some hardware, from its config alone."""
-    _import_jax_quickly()
+    import_quickly("jax")
     import sharding
     from sharding.planner import find_hardware, model_shape
     from sharding.planner.hardware import split_count
@@ -80,15 +78,6 @@ def plan(
         raise ConfigError(str(error)) from None
     if output:
         _write(output, config, force)
-
-
-def _import_jax_quickly() -> None:
-    """It makes many objects and no garbage. Collecting them, here and at exit, would take as long as planning."""
-    if "jax" not in sys.modules:
-        gc.disable()
-        importlib.import_module("jax")
-        gc.freeze()
-        gc.enable()
 
 
 def _offer_cpu_devices(count: int | None) -> None:

@@ -15,6 +15,7 @@ import typer
 from jaxserve.cli import config_file, local, terminal
 from jaxserve.cli.assistant import load_speech
 from jaxserve.cli.flags import ConfigFile, with_settings
+from jaxserve.cli.importing import import_quickly
 from jaxserve.cli.settings import FILE_GROUPS, ModelsConfig, ServerConfig, checked
 from jaxserve.fleet.folders import Folders
 from jaxserve.fleet.settings import FleetConfig
@@ -58,6 +59,7 @@ def serve(
                 signal.signal(number, lambda *_: group.ask_to_drain())
             load()  # a follower opens no port for callers, and exits from in here
 
+    import_quickly("jaxserve.api.lifecycle")
     from jaxserve.api.lifecycle import on_thread
     from jaxserve.api.on_demand import OnDemand, Shelved
     from jaxserve.fleet.parts import ReplicaParts

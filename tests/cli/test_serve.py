@@ -125,6 +125,20 @@ def test_a_model_with_no_chat_template_gets_no_line_that_chats():
     assert not [line for line in lines_to_paste("127.0.0.1:1", "http://127.0.0.1:2", False) if "chat" in line]
 
 
+def test_a_plain_server_starts_without_the_libraries_of_oidc_and_with_the_collector_on(pytestconfig):
+    program = """
+import gc, sys
+from jaxserve.cli.importing import import_quickly
+import_quickly("jaxserve.fleet.parts")
+print(gc.isenabled(), *sys.modules)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath, text=True)
+    collecting, *loaded = output.split()
+    assert collecting == "True"
+    assert "jaxserve.fleet.tenants.keys" in loaded
+    assert not {"jwt", "cryptography", "httpx"} & set(loaded)
+
+
 def test_no_module_of_the_api_the_client_or_the_cli_imports_jax(pytestconfig):
     program = """
 import importlib, pkgutil, sys

@@ -1,21 +1,29 @@
 """Tells who is calling, from the policy alone. No shared state is involved, so no outage can let anyone in."""
 
 from collections.abc import Container
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from jaxserve.api import access
 from jaxserve.api.access import Area, Caller, OneKey
 from jaxserve.fleet.reloading import Policies
-from jaxserve.fleet.tenants.oidc import Tokens
 from jaxserve.protocol import PermissionDenied, Unauthenticated
+
+if TYPE_CHECKING:
+    from jaxserve.fleet.tenants.oidc import Tokens
 
 
 class Keys:
     """`api_key` is the operator's: it has no tenant and no limits, and it is what a gateway shows a replica."""
 
     def __init__(self, policies: Policies, api_key: str | None, tickets: Container[str] = ()) -> None:
-        self._tickets = tickets
-        self._policies, self._operator, self._tokens = policies, OneKey(api_key), Tokens(policies)
+        self._policies, self._operator, self._tickets = policies, OneKey(api_key), tickets
+
+    @cached_property
+    def _tokens(self) -> "Tokens":
+        from jaxserve.fleet.tenants.oidc import Tokens  # its libraries would add 0.15 s to every start
+
+        return Tokens(self._policies)
 
     async def authenticate(self, authorization: str | None, area: Area) -> Caller:
         policy = self._policies.current
