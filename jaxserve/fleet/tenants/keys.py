@@ -1,7 +1,7 @@
 """Tells who is calling, from the policy alone. No shared state is involved, so no outage can let anyone in."""
 
 from collections.abc import Container
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from jaxserve.api import access
@@ -18,12 +18,7 @@ class Keys:
 
     def __init__(self, policies: Policies, api_key: str | None, tickets: Container[str] = ()) -> None:
         self._policies, self._operator, self._tickets = policies, OneKey(api_key), tickets
-
-    @cached_property
-    def _tokens(self) -> "Tokens":
-        from jaxserve.fleet.tenants.oidc import Tokens  # its libraries would add 0.15 s to every start
-
-        return Tokens(self._policies)
+        self._tokens = _open_tokens(policies) if policies.current.oidc else None
 
     async def authenticate(self, authorization: str | None, area: Area) -> Caller:
         policy = self._policies.current
@@ -42,6 +37,7 @@ class Keys:
         elif tenant := policy.key_holders.get(digest):
             caller = Caller(tenant, check=partial(self._still_holds, tenant, digest))
         elif policy.oidc and key.count(".") == 2:
+            self._tokens = self._tokens or _open_tokens(self._policies)  # a new policy can bring the first issuer
             caller = await self._tokens.verify(key)
         else:
             raise Unauthenticated("the API key is wrong")
@@ -61,3 +57,9 @@ class Keys:
     def _still_open(self) -> None:
         if self._policies.current.has_tenants:
             raise Unauthenticated("this server needs an API key now; connect again with one")
+
+
+def _open_tokens(policies: Policies) -> "Tokens":
+    from jaxserve.fleet.tenants.oidc import Tokens  # its libraries would add 0.15 s to every start
+
+    return Tokens(policies)
